@@ -21,6 +21,7 @@ from studies import TIMES, oral1, simulated, workload
 import jaxbql as bql
 from jaxbql.integration import rules
 from jaxbql.likelihood import adaptive
+from jaxbql.runtime.logarithm import vector_log
 from jaxbql.runtime.rows import cores, in_parallel
 
 WORKLOADS = ("oral1_100", "oral1_1000", "oral1_10000", "oral2_100", "oral2_1000")
@@ -233,7 +234,7 @@ def kernel():
             * 1e9
         )
 
-    exp, log = bare(jnp.exp), bare(bql.runtime.lanes.vector_log)
+    exp, log = bare(jnp.exp), bare(vector_log)
     for name, exps, logs in (("oral1_1000", 3, 2), ("oral2_1000", 4, 2)):
         model, path = workload(name)
         fit = bql.fit(model, path, covariance=None)

@@ -39,9 +39,11 @@ def integrate(field: Field, start: Progress, time: Array, length: Array, options
 
     # On a unit interval the length is one more parameter of the field, and has a derivative even where it is zero.
     def scaled(s: Array, y: Vector) -> Vector:
-        return tuple(length * rate for rate in field(time + s * length, y))
+        return tuple(length * rate / one for rate in field(time + s * length, y))
 
     zero, span = jnp.zeros(()), lax.stop_gradient(length) + 1e-100
+    # XLA stores a quotient. Any cheaper result it would compute again, with all earlier stages, wherever it is used.
+    one = jnp.where(span > 0, 1.0, jnp.nan)
     slope = scaled(zero, start.amounts)
     peaks = lax.stop_gradient(jax.tree.map(lambda peak, y: jnp.maximum(peak, abs(y)), start.peaks, start.amounts))
     floors = absolute_tolerances(peaks, lax.stop_gradient(slope), options)

@@ -5,13 +5,17 @@ the handful of records. Keeping it last lets them run along the nodes, which is 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
+
+from jaxbql.runtime.logarithm import vector_log
 
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "rem", "floor", "ceil", "round"),
@@ -30,9 +34,7 @@ def map_last(function: Callable[..., Any], *args: Any, mapped: Sequence[bool]) -
     lanes = next(leaf.shape[-1] for leaf, flag in values if flag)
     single = [jax.ShapeDtypeStruct(leaf.shape[:-1] if flag else leaf.shape, leaf.dtype) for leaf, flag in values]
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*jax.tree.unflatten(tree, single))
-    results = _evaluate(traced, values, lanes)
-    widened = [_widen(r, s.shape, lanes) for r, s in zip(results, jax.tree.leaves(shapes), strict=True)]
-    return jax.tree.unflatten(jax.tree.structure(shapes), widened)
+    return jax.tree.unflatten(jax.tree.structure(shapes), _widened(traced, values, lanes))
 
 
 def _evaluate(traced: Any, args: Sequence[_Value], lanes: int) -> list[_Value]:
@@ -50,16 +52,13 @@ def _evaluate(traced: Any, args: Sequence[_Value], lanes: int) -> list[_Value]:
 
 def _apply(equation: Any, operands: list[_Value], lanes: int) -> list[_Value]:
     primitive, params = equation.primitive, equation.params
-    arrays = [array for array, _ in operands]
-
-    def bind(*inputs: Any) -> list[Array]:
-        result = primitive.bind(*inputs, **primitive.get_bind_params(params))
-        return list(result) if primitive.multiple_results else [result]
-
+    arrays, bind = [array for array, _ in operands], partial(_bind, equation)
     if not any(flag for _, flag in operands):
         return [(result, False) for result in bind(*arrays)]
     if primitive.name == "jit":
         return _evaluate(params["jaxpr"], operands, lanes)
+    if primitive.name in _NESTED:
+        return _NESTED[primitive.name](equation, operands, lanes)
     on_cpu = jax.default_backend() == "cpu"
     shape = equation.outvars[0].aval.shape if equation.outvars else ()
     if primitive.name == "log" and on_cpu and arrays[0].dtype == np.float64:
@@ -76,28 +75,100 @@ def _apply(equation: Any, operands: list[_Value], lanes: int) -> list[_Value]:
     return [(result, True) for result in results]
 
 
+def _bind(equation: Any, *inputs: Any) -> list[Array]:
+    result = equation.primitive.bind(*inputs, **equation.primitive.get_bind_params(equation.params))
+    return list(result) if equation.primitive.multiple_results else [result]
+
+
+def _widened(traced: Any, args: Sequence[_Value], lanes: int) -> list[Array]:
+    results = _evaluate(traced, args, lanes)
+    return [_widen(result, aval.shape, lanes) for result, aval in zip(results, traced.out_avals, strict=True)]
+
+
+def _with_rule(equation: Any, operands: list[_Value], lanes: int) -> list[_Value]:
+    """Map the function now, and its custom derivative if that is ever asked for."""
+    arrays, flags = zip(*operands, strict=True)
+
+    def along(primals: dict[int, Any], tangents: dict[int, Any]) -> Any:
+        moving = {i: primals[i] for i in tangents}
+        return jax.jvp(lambda moving: _bind(equation, *(primals | moving).values()), (moving,), (tangents,))
+
+    def rule(primals: tuple, tangents: tuple) -> Any:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        return map_last(
+            lambda *args: along(
+                dict(enumerate(args[: len(flags)])), dict(zip(moving, args[len(flags) :], strict=True))
+            ),
+            *primals,
+            *(tangents[i] for i in moving),
+            mapped=[*flags, *(flags[i] for i in moving)],
+        )
+
+    call = jax.custom_jvp(
+        lambda *arrays: _widened(equation.params["call_jaxpr"], list(zip(arrays, flags, strict=True)), lanes)
+    )
+    call.defjvp(rule, symbolic_zeros=True)
+    return [(result, True) for result in call(*map(jnp.asarray, arrays))]
+
+
+def _scan(equation: Any, operands: list[_Value], lanes: int) -> list[_Value]:
+    params, body = equation.params, equation.params["jaxpr"]
+    carried = sum(outer.aval.ndim == inner.ndim for outer, inner in zip(equation.outvars, body.out_avals, strict=True))
+    end = sum(outer.aval.ndim == inner.ndim for outer, inner in zip(equation.invars, body.in_avals, strict=True))
+    start, flags = end - carried, [flag for _, flag in operands]
+    for _ in range(carried + 1):
+        reached = _reached(body.jaxpr, flags)
+        flags[start:end] = [a or b for a, b in zip(flags[start:end], reached, strict=False)]
+    wide = flags[start:end] + reached[carried:]
+
+    def conform(values: Sequence[_Value]) -> list[Array]:
+        parts = zip(values, body.out_avals, wide, strict=False)
+        return [_widen(value, aval.shape, lanes) if flag else value[0] for value, aval, flag in parts]
+
+    def step(carry: list[Array], items: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = conform(_evaluate(body, [*operands[:start], *zip(carry + items, flags[start:], strict=True)], lanes))
+        return results[:carried], results[carried:]
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")}
+    last, stacked = lax.scan(step, conform(operands[start:end]), [array for array, _ in operands[end:]], **options)
+    return list(zip(last + stacked, wide, strict=True))
+
+
+def _reached(jaxpr: Any, flags: Sequence[bool]) -> list[bool]:
+    """Which results may depend on the flagged inputs."""
+    marked = {var for var, flag in zip(jaxpr.invars, flags, strict=True) if flag}
+    for equation in jaxpr.eqns:
+        if any(isinstance(var, core.Var) and var in marked for var in equation.invars):
+            marked.update(equation.outvars)
+    return [isinstance(var, core.Var) and var in marked for var in jaxpr.outvars]
+
+
+def _while(equation: Any, operands: list[_Value], lanes: int) -> list[_Value]:
+    """Run until every lane has finished, holding those that already have."""
+    params = equation.params
+    middle, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+    def call(traced: Any, consts: list[_Value], carry: list[Array]) -> list[Array]:
+        return _widened(traced, [*consts, *((array, True) for array in carry)], lanes)
+
+    def tested(carry: list[Array]) -> tuple[Array, list[Array]]:
+        return call(params["cond_jaxpr"], operands[:middle], carry)[0], carry
+
+    def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        going, carry = state
+        pairs = zip(call(params["body_jaxpr"], operands[middle:start], carry), carry, strict=True)
+        return tested([jnp.where(going, new, old) for new, old in pairs])
+
+    first = [
+        _widen(value, var.aval.shape, lanes) for value, var in zip(operands[start:], equation.outvars, strict=True)
+    ]
+    return [(array, True) for array in lax.while_loop(lambda state: state[0].any(), step, tested(first))[1]]
+
+
+_NESTED = {"custom_jvp_call": _with_rule, "scan": _scan, "while": _while}
+
+
 def _widen(value: _Value, shape: tuple[int, ...], lanes: int) -> Array:
     array, has_lanes = value
     axes = (*range(np.ndim(array) - 1), len(shape)) if has_lanes else tuple(range(np.ndim(array)))
     return array if has_lanes and array.shape[:-1] == shape else lax.broadcast_in_dim(array, (*shape, lanes), axes)
-
-
-@jax.custom_jvp
-def vector_log(x: Array) -> Array:
-    """log(x) from the exponent bits and a series, because XLA's float64 logarithm is a scalar call on older JAX."""
-    bits = lax.bitcast_convert_type(lax.stop_gradient(x), np.int64)
-    exponent = jnp.minimum((bits - np.float64(0.5**0.5).view(np.int64)) >> 52, 1022)
-    # A product, not a mask of the bits: JAX differentiates this code itself when a loop has dropped the rule below.
-    mantissa = x * lax.bitcast_convert_type((1023 - exponent) << 52, np.float64)  # in [0.707, 1.414)
-    ratio = (mantissa - 1) / (mantissa + 1)
-    series = jnp.full_like(x, 2 / 21)
-    for odd in range(19, 0, -2):
-        series = series * (ratio * ratio) + 2 / odd
-    regular = exponent.astype(np.float64) * np.log(2) + ratio * series
-    # Dividing by 1 last marks the result as costly, so that XLA stores it instead of repeating it in each consumer.
-    special = jnp.where(x == 0, -1.0, jnp.where(x > 0, 1.0, 0.0))
-    usual = (x > 0) & (x < np.inf)
-    return jnp.where(usual, regular, special) / jnp.where(usual, 1.0, 0.0)
-
-
-vector_log.defjvps(lambda tangent, _, x: tangent / x)

@@ -18,7 +18,8 @@ import jaxbql as bql
 from jaxbql.integration import rules
 from jaxbql.integration.sums import Frame
 from jaxbql.runtime import rows
-from jaxbql.runtime.lanes import map_last, vector_log
+from jaxbql.runtime.lanes import map_last
+from jaxbql.runtime.logarithm import vector_log
 
 PROGRAM = """
 import json, jax, numpy as np, jaxbql as bql
@@ -103,6 +104,21 @@ def test_map_last_equals_vmap():
     a, b = jnp.linspace(0.5, 2, 7), jnp.array([0.5, 1.5, 3])
     result = jax.jit(lambda a, b: map_last(function, a, b, mapped=(True, False)))(a, b)
     jax.tree.map(np.testing.assert_allclose, result, jax.vmap(function, (0, None), -1)(a, b))
+
+
+def test_map_last_keeps_loops_of_unequal_length_and_their_derivative_rules():
+    @jax.custom_jvp
+    def halved(a, floor):
+        return jax.lax.while_loop(lambda y: y > floor, lambda y: y / 2, a)
+
+    halved.defjvp(lambda primals, tangents: (halved(*primals), 7 * primals[0] * tangents[0]))
+
+    def mapped(a):
+        return map_last(halved, a, jnp.asarray(1.0), mapped=(True, False))
+
+    a = jnp.array([0.5, 3.0, 20.0])
+    np.testing.assert_array_equal(mapped(a), [0.5, 0.75, 0.625])
+    np.testing.assert_allclose(jax.grad(lambda a: mapped(a).sum())(a), 7 * a)
 
 
 @given(st.one_of(st.floats(1e-300, 1e300), st.floats(0.5, 2), st.sampled_from([0.0, -1.0, np.inf, np.nan])))
