@@ -240,7 +240,7 @@ def kernel():
         fit = bql.fit(model, path, covariance=None)
         engine = fit.likelihood.engine
         sites = adaptive.at_mode(engine, np.arange(1000), fit.x)
-        took = warm(partial(adaptive.settle, engine, sites._replace(level=sites.level + 1), fit.x, passes=1))[0]
+        took = warm(partial(adaptive.hold, engine, sites._replace(level=sites.level + 1), fit.x))[0]
         count = rules.size(rules.ladder(engine.d)[1], engine.d) * (fit.data.rows.evid == 0).sum()
         yield {
             "Workload": name,

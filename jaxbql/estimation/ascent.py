@@ -45,7 +45,7 @@ def lbfgs_direction(steps: np.ndarray, changes: np.ndarray, gradient: np.ndarray
         )
         return scaler.update(history[1, -1], state, history[0, -1])[0]
 
-    kernel = executable(("lbfgs", width), lambda: jax.jit(replay).lower(history))
+    kernel = executable(("lbfgs", width), lambda: jax.jit(replay).lower(history), quick=True)
     return np.asarray(kernel(history))[: len(gradient)]
 
 

@@ -48,20 +48,25 @@ class Objective:
         return replace(self, update=updates[0], update_closely=updates[1], noise=noise, correction=None)
 
     def by_ladder(self, noise: float) -> "Objective":
-        def closely(sites: Sites, x: np.ndarray) -> Sites:
-            # A held grid biases the curvature by a few percent, which a lattice does not. The finest lattices are
-            # there for a thousandth in the value, and standard errors can do with one less.
-            level = np.maximum(sites.level - (sites.level > 2), len(rules.grids(self.engine.d)))
-            return adaptive.settle(self.engine, sites._replace(level=level), x, passes=1)
-
         update = partial(adaptive.settle, self.engine)
+        closely = partial(adaptive.hold, self.engine, ladder=rules.curvature_ladder(self.engine.d, len(self.weights)))
         return replace(self, update=update, update_closely=closely, noise=noise, correction=None)
 
     def corrected(self, refined: Refined, x: np.ndarray) -> "Objective":
         """The coarse rules, held in place and shifted to match the fine ones in value and score at x."""
         slope = refined.fine.totals()[1] - refined.coarse.totals()[1]
-        held = partial(adaptive.settle, self.engine, passes=1)
-        return replace(self, update=held, correction=(refined.gap, slope, x))
+        return replace(self, update=partial(adaptive.hold, self.engine), correction=(refined.gap, slope, x))
+
+    def coarsened(self, point: Point) -> tuple["Objective", Point]:
+        """A `corrected` objective and its point on rules one rung lower, which are enough for the last short steps."""
+        raised, ladder = np.flatnonzero(point.sites.level), rules.ladder(self.engine.d)
+        if self.correction is None or not len(raised):
+            return self, point
+        update = partial(adaptive.hold, self.engine, ladder=(ladder[0], *ladder[:-1]))
+        sites = adaptive.put(point.sites, raised, update(adaptive.take(point.sites, raised), point.x))
+        lost = map(np.subtract, point.sites.totals(), sites.totals())
+        correction = (*map(np.add, self.correction[:2], lost), point.x)
+        return replace(self, update=update, correction=correction), point._replace(sites=sites)
 
     def by_rule(self, rule: rules.Rule) -> "Objective":
         def update(sites: Sites, x: np.ndarray) -> Sites:

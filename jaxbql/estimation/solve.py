@@ -45,7 +45,7 @@ def compile_ahead(engine: Engine, x: np.ndarray, *, ladder: bool) -> None:
     for subject in np.split(subjects, len(subjects)):
         blank = adaptive.unplaced(engine, subject, len(x))
         jobs += [partial(adaptive.laplace, engine, blank, x * np.nan, 1.0)]
-        jobs += [partial(adaptive.settle, engine, blank, x, passes=1)] * ladder
+        jobs += [partial(adaptive.hold, engine, blank, x)] * ladder
     in_parallel(lambda job: job(), [*jobs, partial(lbfgs_direction, x[None], x[None], x)])
 
 
@@ -97,8 +97,8 @@ def integrate_exactly(objective: Objective, point: Point, *, placed: bool = Fals
 def _place(objective: Objective, point: Point, level: int) -> adaptive.Sites:
     engine, sites = objective.engine, adaptive.take(point.sites, point.sites.first)
     sites = adaptive.laplace(engine, sites._replace(shared=np.zeros_like(sites.shared)), point.x, 1e-4)
-    # With few subjects their errors do not average out of the standard errors, and a finer rule costs little.
-    return adaptive.place(engine, sites, point.x, max(level, int(len(sites.subject) < 30 and not engine.noisy)))
+    cheap = len(sites.subject) < rules.FEW_SUBJECTS and not engine.noisy
+    return adaptive.place(engine, sites, point.x, max(level, int(cheap)))
 
 
 def _solve_exactly(
@@ -119,7 +119,7 @@ def _solve_exactly(
         if attempt < 2 and np.abs(point.sites.drift @ (point.x - explored.x)).mean() > 0.3:
             continue  # far enough from where the modes were sought for others to matter
         objective, checked, error = integrate_exactly(rough, point, placed=True)
-        solution, point = finish(objective, checked)
+        solution, point = finish(*objective.coarsened(checked))
         # The check still holds if the value has changed as the gradients say that it should.
         rise, promised = point.value - checked.value, (point.gradient + checked.gradient) @ (point.z - checked.z) / 2
         if not (abs(rise - promised) < error / 20 + 1e-6 and rise < 0.5) and np.isfinite(rise):

@@ -12,6 +12,7 @@ from jaxbql.integration import lattice
 from jaxbql.runtime.rows import resident
 
 MOST_POINTS = 2**20
+FEW_SUBJECTS = 30  # with fewer, the errors of their integrals do not average out of the standard errors
 _USUAL_POINTS = 2**16  # rules up to this size share one table shape, and so one compiled kernel
 
 
@@ -130,6 +131,17 @@ def ladder(d: int) -> tuple[Rule, ...]:
     first = {1: 128, 2: 512, 3: 512}.get(d, 256)
     sizes = [first * 4**k for k in range(5) if first * 4**k < _USUAL_POINTS] + [_USUAL_POINTS]
     return (*grids(d), *(QuasiMonteCarlo(points, seed=points) for points in sizes))
+
+
+def curvature_ladder(d: int, subjects: int) -> tuple[Rule, ...]:
+    """For each rung of `ladder`, the rule whose scores are differenced for standard errors.
+
+    A held grid biases the curvature by a few percent, which a small lattice does not. The finest lattices are there
+    for a thousandth in the value, and standard errors can do with one less.
+    """
+    rungs = ladder(d)
+    small = QuasiMonteCarlo(size(rungs[1], d) // 2) if subjects >= FEW_SUBJECTS else rungs[1]
+    return (*((small, small) if grids(d) else rungs[:2]), rungs[2], *rungs[2:-1])
 
 
 def size(rule: Rule, d: int) -> int:

@@ -72,7 +72,6 @@ def _accumulate(
     """One subject's running maximum and, relative to it, weighted sums of [1, z] x [1, z, gradient]."""
     d = len(frame.centre)
 
-    @jax.checkpoint  # reverse mode recomputes a tile rather than store it
     def add_tile(number: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
         top, moments, squares, normal, failed = totals
         tile = jnp.asarray(nodes.table)[number]
@@ -107,6 +106,7 @@ def _accumulate(
             failed + extras[2],
         )
 
+    @jax.checkpoint  # reverse mode recomputes a tile; inside the branch, it would store the table for each
     def visit(number: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
         return lax.cond(number < nodes.tiles, add_tile, lambda _, totals: totals, number, totals)
 

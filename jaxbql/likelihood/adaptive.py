@@ -157,16 +157,24 @@ def _explore(engine: Engine, sites: Sites, x: np.ndarray) -> Sites:
     return take(stack([take(sites, rest), several]), np.argsort(np.append(rest, some[row]), kind="stable"))
 
 
-def _weigh(engine: Engine, sites: Sites, x: np.ndarray) -> Sum:
-    sums, groups = [], [np.flatnonzero(sites.level == level) for level in np.unique(sites.level)]
+def _weigh(engine: Engine, sites: Sites, x: np.ndarray, ladder: Sequence[rules.Rule] = ()) -> Sum:
+    ladder = ladder or rules.ladder(engine.d)
+    levels = np.array([ladder.index(rule) for rule in ladder])[sites.level]  # rungs with one rule share a call
+    sums, groups = [], [np.flatnonzero(levels == level) for level in np.unique(levels)]
     for rows in groups:
-        own, rule = sites if len(groups) == 1 else take(sites, rows), rules.ladder(engine.d)[sites.level[rows[0]]]
+        own, rule = sites if len(groups) == 1 else take(sites, rows), ladder[levels[rows[0]]]
         shift = rules.shifts(rule, engine.keys[own.subject] + (own.moves << 32), engine.d)
         inputs = x[rows], Frame(own.centre, own.scale, own.rivals, own.shared, shift)
         sums.append(
             engine.run("sums", own.subject, inputs, rules.on_device(rule, engine.d), rules.size(rule, engine.d))
         )
     return sums[0] if len(groups) == 1 else take(stack(sums), np.argsort(np.concatenate(groups)))
+
+
+def hold(engine: Engine, sites: Sites, x: np.ndarray, ladder: Sequence[rules.Rule] = ()) -> Sites:
+    """Apply each site's rule at x, or its rung of another `ladder`, where its nodes now are."""
+    total = _weigh(engine, sites, _per_row(x, len(sites.subject)), ladder)
+    return sites._replace(log_mass=total.log_mass, score=total.score)
 
 
 def _recentred(sites: Sites, total: Sum) -> Sites:

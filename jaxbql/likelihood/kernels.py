@@ -82,7 +82,8 @@ class Kernels:
                     {key: piece.reshape(*shape, -1) for (key, shape), piece in pieces}, live, shared, *inputs
                 )
 
-            self._kernels[task] = RowKernel(self.key and (self.key, name), on_rows, block)
+            quick = self.noisy or task == "records"  # a solver's loop runs no faster for the slower compilation
+            self._kernels[task] = RowKernel(self.key and (self.key, name), on_rows, block, quick=quick)
         return self._kernels[task]
 
     def _plan(self, task: Task) -> tuple[Hashable, Callable[..., Any], int]:

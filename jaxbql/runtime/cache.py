@@ -28,21 +28,24 @@ from jaxbql.files import write_atomically
 
 _MOST_IN_MEMORY = 96
 _MOST_ON_DISK = 2**30  # bytes
-_CPU_OPTIONS = {
+_CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_cpu_experimental_ynn_fusion_type": "",  # a library call costs more than these small products
 }
+_QUICK = {"xla_cpu_use_fusion_emitters": False}  # compiles in 60% of the time; closed forms then run a third slower
 _memory: OrderedDict[Hashable, Future[Any]] = OrderedDict()
 _lock = threading.Lock()
 
 
-def executable(key: Hashable | None, lower: Callable[[], jax.stages.Lowered]) -> Any:
+def executable(key: Hashable | None, lower: Callable[[], jax.stages.Lowered], *, quick: bool = False) -> Any:
     """The compiled form of `lower()`. `key` must determine it; with None, it is compiled afresh.
 
-    The lowered text would be no safe key, because newer JAX leaves large captured arrays out of it.
+    The lowered text would be no safe key, because newer JAX leaves large captured arrays out of it. `quick`
+    favours compiling over running.
     """
+    options = (_CPU_OPTIONS | _QUICK if quick else _CPU_OPTIONS) if jax.default_backend() == "cpu" else {}
     if key is None:
-        return _compile(lower())
+        return _compile(lower(), options)
     pending: Future[Any] = Future()
     with _lock:
         result = _memory.setdefault(key, pending)
@@ -52,7 +55,7 @@ def executable(key: Hashable | None, lower: Callable[[], jax.stages.Lowered]) ->
     if result is pending:
         try:
             path = _path(key)
-            pending.set_result(_load(path) or _store(path, _compile(lower())))
+            pending.set_result(_load(path) or _store(path, _compile(lower(), options)))
         except BaseException as error:
             with _lock:
                 _memory.pop(key, None)
@@ -60,8 +63,15 @@ def executable(key: Hashable | None, lower: Callable[[], jax.stages.Lowered]) ->
     return result.result()
 
 
-def _compile(lowered: jax.stages.Lowered) -> Any:
-    return lowered.compile(_CPU_OPTIONS if jax.default_backend() == "cpu" else None)  # type: ignore[arg-type]
+def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Any:
+    try:
+        return lowered.compile(options)
+    except jax.errors.JaxRuntimeError as error:
+        # XLA retires options from one release to the next, and these only affect speed.
+        known = {name: value for name, value in options.items() if name not in str(error)}
+        if known == options:
+            raise
+        return _compile(lowered, known)
 
 
 def _path(key: Hashable) -> Path | None:

@@ -127,8 +127,8 @@ class RowKernel:
     and get rows on the first axis. `key` names the function for the cache, or is None to keep it out.
     """
 
-    def __init__(self, key: Hashable | None, function: Callable[..., Any], block: int) -> None:
-        self.key, self.block = key, block
+    def __init__(self, key: Hashable | None, function: Callable[..., Any], block: int, *, quick: bool = False) -> None:
+        self.key, self.block, self._quick = key, block, quick
         self.capacity = max(block, 256)
 
         @jax.jit
@@ -192,7 +192,9 @@ class RowKernel:
                 (jax.device_count(), self.capacity, width), np.float64, sharding=_sharding(split)
             )
             key = None if self.key is None else (self.key, self.block, shapes)
-            self._compiled[shapes] = executable(key, lambda: jax.jit(loop).lower(page, shared, given))
+            self._compiled[shapes] = executable(
+                key, lambda: jax.jit(loop).lower(page, shared, given), quick=self._quick
+            )
         return self._compiled[shapes]
 
     def _loop(self, packing: _Packing, page: Array, shared: Any, given: Array) -> dict[_Packing, Array]:
