@@ -20,7 +20,7 @@ def compiled(tmp_path, monkeypatch):
     count, compile_ = [], cache._compile
     monkeypatch.setenv("JAXBQL_CACHE", str(tmp_path))
     monkeypatch.setattr(cache, "_memory", type(cache._memory)())
-    monkeypatch.setattr(cache, "_compile", lambda lowered: count.append(1) or compile_(lowered))
+    monkeypatch.setattr(cache, "_compile", lambda *arguments: count.append(1) or compile_(*arguments))
     return count
 
 
@@ -103,6 +103,11 @@ def test_without_a_usable_folder(compiled, tmp_path, monkeypatch, setting):
     (tmp_path / "a file").touch()
     monkeypatch.setenv("JAXBQL_CACHE", setting)
     assert predicted(lambda a, s: a + s.time) == [2, 3] and [path.name for path in tmp_path.iterdir()] == ["a file"]
+
+
+def test_a_compiler_option_that_xla_has_retired_is_dropped(compiled, monkeypatch):
+    monkeypatch.setitem(cache._CPU_OPTIONS, "xla_cpu_retired_option", True)
+    assert predicted(lambda a, subject: a + subject.time) == [2, 3]
 
 
 def test_concurrent_writers_leave_a_whole_entry(compiled, tmp_path):
