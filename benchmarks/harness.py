@@ -33,7 +33,7 @@ def timed(function, repeats=1):
 
 
 def _rscript(script, package, *arguments):
-    """The peer's seconds and -2LL, or None if it is not installed. RSCRIPT may give the command."""
+    """The peer's seconds, -2LL and any estimates, or None if it is not installed. RSCRIPT may give the command."""
     command = shlex.split(os.environ.get("RSCRIPT", "Rscript"))
     if (
         not shutil.which(command[0])
@@ -43,7 +43,7 @@ def _rscript(script, package, *arguments):
     done = subprocess.run([*command, HERE / "peers" / script, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-2000:])
-    return tuple(map(float, done.stdout.split()[-2:]))
+    return tuple(map(float, done.stdout.strip().splitlines()[-1].split()))
 
 
 def tmb(model, path, repeats=3):

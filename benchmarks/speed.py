@@ -68,15 +68,18 @@ def one_fit(cache, name, path, factor=1.0):
 
 def nlmixr2():
     for name in ("oral1_100", "oral2_100", "saturable_100"):
-        path = workload(name)[1]
-        peer = harness.nlmixr2(name.split("_")[0], path)
+        model, path = workload(name)
+        peer, best = harness.nlmixr2(name.split("_")[0], path), exact_value(bql.fit(model, path))
+        theirs = peer and bql.fit(model.fix(dict(zip(model.init, peer[2:], strict=True))), path).minus2ll
         with tempfile.TemporaryDirectory() as cache:
-            first, _, value, error, _ = one_fit(cache, name, path)
+            first, _, value, _, _ = one_fit(cache, name, path)
             second = one_fit(cache, name, path, 1.25)[0]
         yield {
             "Workload": name,
-            "nlmixr2 (-2LL)": f"{seconds(peer[0])} ({peer[1]:.1f})" if peer else "missing",
-            "First run (-2LL)": f"{seconds(first)} ({value:.2f} ± {error:.2f})",
+            "nlmixr2 (error; loss)": f"{seconds(peer[0])} ({peer[1] - theirs:+.0f}; {theirs - best:.1f})"
+            if peer
+            else "missing",
+            "First run (error)": f"{seconds(first)} ({value - best:+.3f})",
             "Ratio": against(peer, first),
             "Second run": seconds(second),
             "Ratio ": against(peer, second),

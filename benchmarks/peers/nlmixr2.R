@@ -1,5 +1,6 @@
 # Rscript nlmixr2.R MODEL DATA.csv THREADS
-# Prints the seconds for a FOCEI fit with standard errors, its compilation included, then nlmixr2's own -2 log L.
+# Prints the seconds for a FOCEI fit with standard errors, its compilation included, then nlmixr2's own -2 log L and
+# its estimates on the natural scale.
 suppressMessages(library(nlmixr2))
 given <- commandArgs(TRUE)
 
@@ -48,4 +49,6 @@ saturable <- function() {
 rxode2::setRxThreads(as.integer(given[3]))
 began <- proc.time()[["elapsed"]]
 fit <- suppressMessages(nlmixr2(get(given[1]), read.csv(given[2]), "focei", foceiControl(print = 0, calcTables = FALSE)))
-cat(sprintf("\n%.4f %.4f\n", proc.time()[["elapsed"]] - began, -2 * as.numeric(logLik(fit))))
+took <- proc.time()[["elapsed"]] - began
+theta <- ifelse(startsWith(names(fit$theta), "t"), exp(fit$theta), fit$theta)
+cat("\n", sprintf("%.10g", c(took, -2 * as.numeric(logLik(fit)), theta, sqrt(diag(fit$omega)))), "\n")

@@ -11,7 +11,7 @@ from jaxbql.likelihood import adaptive
 from jaxbql.report import parameter_plots
 from jaxbql.report.result import Result
 
-_RUNGS = 4
+_RUNGS = 3
 
 
 class IntegrationCheck(Result):
@@ -26,6 +26,10 @@ class IntegrationCheck(Result):
         for level, rule in enumerate(rules.ladder(engine.d)[:_RUNGS]):
             sites = adaptive.settle(engine, sites._replace(level=np.full_like(sites.level, level)), fit.x)
             values[str(rule)] = sites.totals()[0]
+        # The fit refines its hardest subjects, so the last rule must too, or it could be the rougher of the two.
+        sites = adaptive.refine(engine, sites, fit.x, adaptive.within(fit.tolerance / 3)).fine
+        finer = ", more for hard subjects" * bool(sites.level.max() > _RUNGS)
+        values[f"{rules.ladder(engine.d)[_RUNGS]}{finer}"] = sites.totals()[0]
         each = -2 * pd.DataFrame(values, pd.Index(fit.data.ids[scored], name="ID"))
         finest = each.iloc[:, -1]
         gaps = {"last_gap": each.iloc[:, -2] - finest, "laplace_error": each.iloc[:, 0] - finest}

@@ -80,7 +80,7 @@ def _tails(fit: Estimate, value: np.ndarray, certain: np.ndarray) -> np.ndarray:
             far=np.where(here, -side[which] * np.inf, terms.far),
         )
 
-    joint = for_each_row(fit, fit.likelihood.under("m3").terms, copies, edit)[0]
+    joint = for_each_row(fit, fit.likelihood.study.terms("m3"), copies, edit)[0]
     joint = np.where(certain[copies] & np.isnan(joint), -np.inf, joint).reshape(-1, 2).T  # the side that cannot occur
     with np.errstate(invalid="ignore"):
         result[:, focus] = np.exp(joint - np.logaddexp(*joint))

@@ -18,6 +18,7 @@ class Influence(Result):
 
     def __init__(self, fit: Estimate) -> None:
         fit.require_converged("influence")
+        fit.model.reserve(["distance"], "influence")
         at = Expansion(fit)
         steps = -np.linalg.solve(at.positive_information, at.scores.T).T
         self.shifts = pd.DataFrame(steps @ at.jacobian.T, pd.Index(fit.data.ids, name="ID"), at.names)

@@ -71,6 +71,12 @@ class Model:
                 raise ModelError(f"{self.name}() has no parameter {name!r}. It has: {', '.join(self.parameters)}.")
         return names
 
+    def reserve(self, columns: Iterable[str], task: str) -> None:
+        """Refuse a parameter named like one of the `columns` that `task` puts beside the parameters' own."""
+        for name in columns:
+            if name in self.parameters:
+                raise ModelError(f"The table of {task} has its own column {name!r}. Give that parameter another name.")
+
     def complete(self, params: Mapping[str, Any] | None) -> list[Any]:
         """Values in declaration order. Fixed parameters may be left out, and None stands for the starting values."""
         if params is None:

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxbql.errors import ModelError
 from jaxbql.estimation.estimate import Estimate, normal_quantile, wald_interval
 from jaxbql.estimation.job import Job
-from jaxbql.repeats.spread import INTERRUPTED, replicate_table, run_jobs, tally
+from jaxbql.repeats.spread import INTERRUPTED, OUTCOME_COLUMNS, replicate_table, run_jobs, tally
 from jaxbql.report import parameter_plots
 from jaxbql.report.result import Result, number
 
@@ -45,6 +45,7 @@ def profile(
     if declared.fixed:
         raise ModelError(f"{name} is fixed, so it has no profile. Use score_test, or fit model.free({name!r}).")
     fit.require_converged("profile")
+    fit.model.reserve([*OUTCOME_COLUMNS, "distance", "rise"], "profile")
     model, bounds = fit.model.with_init(fit.params), (declared.lower, declared.upper)
     se = fit.se[name] if fit.se[name] > 0 else (abs(declared.init - best) or abs(best) or 1) / 4
 

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxbql.errors import DataError
 from jaxbql.estimation.estimate import Estimate, expand, normal_quantile
 from jaxbql.estimation.job import Job
-from jaxbql.repeats.spread import check_count, replicate_generator, replicate_table, run_jobs, tally
+from jaxbql.repeats.spread import OUTCOME_COLUMNS, check_count, replicate_generator, replicate_table, run_jobs, tally
 from jaxbql.report import parameter_plots
 from jaxbql.report.result import Result
 
@@ -45,6 +45,7 @@ def bootstrap(
     """Refit `n` resamples of the subjects, drawn within each value of the column `strata` if it is given."""
     n, likelihood, _ = check_count(n), fit.likelihood, normal_quantile(level)
     fit.require_converged("bootstrap")
+    fit.model.reserve(OUTCOME_COLUMNS, "bootstrap")
     weights = partial(_weights, _groups(fit, strata), fit.data.n_subjects, np.random.SeedSequence(seed).entropy)
     model = fit.model.with_init(fit.params)
     sites = expand(likelihood, model, fit.params)[1].sites if fit.refined and likelihood.study.effects else None

@@ -16,7 +16,7 @@ from jaxbql.likelihood.prediction import simulate_values
 from jaxbql.likelihood.study import Study
 from jaxbql.modeling.model import Model
 from jaxbql.repeats.many import method_names
-from jaxbql.repeats.spread import check_count, replicate_generator, replicate_table, run_jobs, tally
+from jaxbql.repeats.spread import OUTCOME_COLUMNS, check_count, replicate_generator, replicate_table, run_jobs, tally
 from jaxbql.report import parameter_plots
 from jaxbql.report.result import Result
 from jaxbql.results.forward import kernel_vector
@@ -66,6 +66,7 @@ def simulation_study(
 ) -> SimulationStudy:
     """Simulate the design `n` times at `params`, by default the starting values, and fit each by every method."""
     n, methods, _ = check_count(n), method_names(methods), normal_quantile(level)
+    model.reserve(OUTCOME_COLUMNS, "simulation_study")
     study, x = Study(model, read_data(data)), kernel_vector(model, params)
     truth, entropy = model.with_init(params or {}), np.random.SeedSequence(seed).entropy
 

@@ -20,6 +20,7 @@ from jaxbql.runtime.rows import on_cpu
 
 INTERRUPTED = "Interrupted before it finished."
 MOST_FITS = 1_000_000
+OUTCOME_COLUMNS = ("converged", "status", "minus2ll")
 
 
 def check_count(n: Any) -> int:
@@ -96,9 +97,8 @@ def replicate_table(outcomes: Sequence[Outcome], names: Sequence[str]) -> pd.Dat
         | outcome["params"]
         for outcome in outcomes
     ]
-    table = pd.DataFrame(rows, columns=["status", "minus2ll", *names])
-    table.insert(0, "converged", table["status"] == "Converged.")
-    return table
+    table = pd.DataFrame(rows, columns=[*OUTCOME_COLUMNS, *names])
+    return table.assign(converged=table["status"] == "Converged.")
 
 
 def tally(table: pd.DataFrame) -> str:

@@ -122,3 +122,17 @@ def test_simulation_study_shows_the_cost_of_omission():
     estimates, se = result.replicates.loc["m3", "slope"], result.errors.loc["m3", "slope"]
     assert kept["coverage%"] == pytest.approx(100 * (abs(estimates + 0.4) < 1.959964 * se).mean())
     assert len(result.plot().axes) == 2
+
+
+def test_a_parameter_named_like_a_column_is_refused():
+    theta = dict(status=bql.Real(0), distance=bql.Positive(1))
+    model = bql.model(theta=theta)(lambda t, e, s: bql.Normal(t.status, sd=t.distance))
+    fit = bql.fit(model, FRAME)
+    for call in (
+        lambda: bql.bootstrap(fit),
+        lambda: bql.profile(fit, "status"),
+        lambda: bql.simulation_study(model, FRAME),
+        lambda: bql.influence(fit),
+    ):
+        with pytest.raises(bql.ModelError, match="another name"):
+            call()
