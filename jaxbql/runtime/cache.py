@@ -64,14 +64,15 @@ def executable(key: Hashable | None, lower: Callable[[], jax.stages.Lowered], *,
 
 
 def _compile(lowered: jax.stages.Lowered, options: dict[str, Any]) -> Any:
-    try:
-        return lowered.compile(options)
-    except jax.errors.JaxRuntimeError as error:
-        # XLA retires options from one release to the next, and these only affect speed.
-        known = {name: value for name, value in options.items() if name not in str(error)}
-        if known == options:
-            raise
-        return _compile(lowered, known)
+    while True:
+        try:
+            return lowered.compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            # XLA retires options from one release to the next, and these only affect speed.
+            known = {name: value for name, value in options.items() if name not in str(error)}
+            if known == options:
+                raise
+            options = known
 
 
 def _path(key: Hashable) -> Path | None:

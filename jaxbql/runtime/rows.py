@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jaxbql.runtime.cache import executable
 
@@ -59,7 +59,7 @@ def _mesh() -> Mesh:
 
 @functools.cache
 def _sharding(spec: PartitionSpec) -> Sharding:
-    return NamedSharding(_mesh(), spec) if jax.device_count() > 1 else SingleDeviceSharding(jax.devices()[0])
+    return NamedSharding(_mesh(), spec) if jax.device_count() > 1 else make_single_device_sharding(jax.devices()[0])
 
 
 def resident(tree: Any) -> Any:
