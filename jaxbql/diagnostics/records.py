@@ -76,7 +76,7 @@ def bql_pattern(data: Any) -> Result:
     share = (records["CENS"] == 1).groupby(records["ID"]).mean()
     verdict = (
         f"{data.counts.below} of {len(records)} observations ({data.counts.below / len(records):.0%}) are BQL, in "
-        f"{(share > 0).sum()} of {len(share)} subjects; {(share == 1).sum()} have nothing else."
+        f"{(share > 0).sum()} of {len(share)} subjects; {(share == 1).sum()} have only BQL records."
     )
     return Result(
         "Where the BQL records lie", table, verdict, partial(record_plots.censoring, records=records, bins=table)

@@ -26,7 +26,7 @@ class Influence(Result):
         table.insert(0, "distance", np.sqrt(-(steps * at.scores).sum(1)))
         ranked = table.sort_values("distance", ascending=False)
         label, name = table[at.names].abs().stack().idxmax()
-        verdict = f"Deleting ID {label} has the largest effect: {name} moves by {table.loc[label, name]:+.2f} SE."
+        verdict = f"Largest single shift: without ID {label}, {name} moves by {table.loc[label, name]:+.2f} SE."
         draw = partial(
             parameter_plots.bars,
             values=ranked["distance"].head(12).rename("ID {}".format),
