@@ -112,6 +112,11 @@ def untuned():
     yield "Weight varies in time", oral1, simulated(oral1, 100, drift=0.1)
     yield "Lag with a random effect", lagged, simulated(lagged, 100)
     yield "Infusions at steady state", oral1, simulated(oral1, 100, RATE=50, SS=1, II=24)
+    yield (
+        "The same with varying weight and two compartments",
+        oral2,
+        simulated(oral2, 100, lloq=0.3, drift=0.1, RATE=50, SS=1, II=24),
+    )
     yield "60 doses", oral1, simulated(oral1, 100, np.append(TIMES[:7], 708 + TIMES[3:]), II=12, ADDL=59)
     yield "Full covariance of 5 effects", correlated, simulated(correlated, 200, TIMES2, **daily)
     yield "8 random effects", eight_effects, simulated(eight_effects, 100, TIMES2, **daily)

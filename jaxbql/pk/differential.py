@@ -108,8 +108,10 @@ class _Equations(NamedTuple):
     def advance(self, state: Progress, inflow: ByCompartment, time: Array, length: Array) -> Progress:
         return self._call(_advance, state, inflow, time, length)
 
-    def settle(self, state: Progress, cycle: tuple[Segment, ...], time: Array, wanted: Array) -> Progress:
-        steady = self._call(_settle, self.initial(), cycle, time, wanted)
+    def settle(self, cycle: tuple[Segment, ...], time: Array, wanted: Array) -> Progress:
+        return self._call(_settle, self.initial(), cycle, time, wanted)
+
+    def superpose(self, state: Progress, steady: Progress) -> Progress:
         amounts = jax.tree.map(lambda now, init, new: (now - init) + new, state.amounts, self.init, steady.amounts)
         return Progress(amounts, state.step, jax.tree.map(jnp.maximum, state.peaks, steady.peaks))
 

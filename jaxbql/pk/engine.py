@@ -25,8 +25,11 @@ class System(Protocol):
     def advance(self, state: State, inflow: ByCompartment, time: Array, length: Array) -> State:
         """The state at `time + length` under a constant inflow."""
 
-    def settle(self, state: State, cycle: tuple[Segment, ...], time: Array, wanted: Array) -> State:
-        """`state` plus the steady state of repeating `cycle` for ever; anything finite unless `wanted`."""
+    def settle(self, cycle: tuple[Segment, ...], time: Array, wanted: Array) -> State:
+        """The steady state of repeating `cycle` for ever; anything finite unless `wanted`."""
+
+    def superpose(self, state: State, steady: State) -> State:
+        """`state` plus a steady state."""
 
 
 class Moment(NamedTuple):
@@ -47,11 +50,12 @@ def from_last_knot(system: System, knots: Knots, dosing: Dosing, time: Array, *,
     count, clock, passed = len(knots.time), dosing.per_record["clock"], dosing.per_record["passed"]
     if count == 1:
         knot = jax.tree.map(jnp.squeeze, knots)
-        last = _apply(system, _begin(system, knots, knot.time), knot)
+        steady = None if knot.steady is None else system.settle(knot.cycle, knot.time, knot.steady)
+        last = _apply(system, _begin(system, knots, knot.time), knot, steady)
         begun = knot.clock <= clock if timed else passed > 0
     else:  # unrolling even four knots compiles more slowly than this loop, and runs no faster
         knots = _take(knots, jnp.argsort(knots.clock)) if sort else knots
-        moments = _scan(lambda _: system, _begin(system, knots, knots.time[0]), knots, (None, None))
+        moments = _scan(lambda _: system, _begin(system, knots, knots.time[0]), knots, (None, None), dosing)
         if timed:
             passed = jnp.searchsorted(knots.clock, clock, side="right", method="compare_all" if count <= 32 else "scan")
         last, begun = _take(moments, jnp.maximum(passed.astype(int) - 1, 0)), passed > 0
@@ -78,7 +82,7 @@ def row_by_row(system_of: Callable[[Any], System], by_row: Any, knots: Knots, do
     own = _take(by_row, row)
     during = _take(by_row, jnp.maximum(row - 1, 0)) if dosing.features.carry_forward else own
     start = _begin(system_of(_take(by_row, 0)), knots, dosing.per_record["origin"][0])
-    return _take(_scan(system_of, start, merged, (during, own)).state, jnp.argsort(order)[events:])
+    return _take(_scan(system_of, start, merged, (during, own), dosing).state, jnp.argsort(order)[events:])
 
 
 def without_zero_slopes(amount: Array) -> Array:
@@ -89,13 +93,23 @@ def without_zero_slopes(amount: Array) -> Array:
     return jnp.where(amount == 0, 0.0, amount)
 
 
-def _scan(system_of: Callable[[Any], System], start: Moment, knots: Knots, rows: tuple[Any, Any]) -> Moment:
-    def step(moment: Moment, item: tuple[Knots, tuple[Any, Any]]) -> tuple[Moment, Moment]:
-        knot, (during, own) = item
-        moment = _floats(_apply(system_of(own), _reach(system_of(during), moment, knot), knot))
+def _scan(
+    system_of: Callable[[Any], System], start: Moment, knots: Knots, rows: tuple[Any, Any], dosing: Dosing
+) -> Moment:
+    def settle(item: tuple[Any, Any]) -> State:
+        knot, own = item
+        return _floats(system_of(own).settle(knot.cycle, knot.time, knot.steady))
+
+    def step(moment: Moment, item: tuple[Knots, tuple[Any, Any], State]) -> tuple[Moment, Moment]:
+        knot, (during, own), steady = item
+        moment = _floats(_apply(system_of(own), _reach(system_of(during), moment, knot), knot, steady))
         return moment, moment
 
-    return lax.scan(step, _floats(start), (knots, rows))[1]
+    steady = None
+    if knots.steady is not None:  # a steady state costs several steps, so it is solved only where one may be wanted
+        some = _take((knots, rows[1]), jnp.argsort(~knots.steady)[: dosing.features.steady])
+        steady = _take(lax.map(settle, some), jnp.maximum(jnp.cumsum(knots.steady) - 1, 0))
+    return lax.scan(step, _floats(start), (knots._replace(cycle=()), rows, steady))[1]
 
 
 def _begin(system: System, knots: Knots, time: Array) -> Moment:
@@ -108,12 +122,12 @@ def _reach(system: System, moment: Moment, knot: Knots) -> Moment:
     return moment._replace(time=knot.time, state=system.advance(moment.state, moment.inflow, moment.time, length))
 
 
-def _apply(system: System, moment: Moment, knot: Knots) -> Moment:
+def _apply(system: System, moment: Moment, knot: Knots, steady: State) -> Moment:
     if knot.reset is not None:
         moment = _select(knot.reset, _begin(system, knot, moment.time), moment)
     state = moment.state
     if knot.steady is not None:
-        state = _select(knot.steady, system.settle(state, knot.cycle, knot.time, knot.steady), state)
+        state = _select(knot.steady, system.superpose(state, steady), state)
     running = jax.tree.map(total, moment.running, knot.running)
     # Rates that were added and taken away again leave rounding, which would act as an endless infusion.
     inflow = {cmt: choose(running[cmt] == 0, 0, total(moment.inflow[cmt], knot.inflow[cmt])) for cmt in running}

@@ -152,7 +152,7 @@ class _Shares(NamedTuple):
         return amounts[0], *(total(*map(product, row, amounts[1:])) for row in rows)
 
     def add(self, state: Amounts, bolus: ByCompartment) -> Amounts:
-        return tuple(map(total, state, self.split(self.spread(bolus))))
+        return self.superpose(state, self.split(self.spread(bolus)))
 
     def advance(self, state: Amounts, inflow: ByCompartment, time: Any, length: Array) -> Amounts:
         depot, feeds = state[0], self.split(self.spread(inflow))
@@ -171,7 +171,7 @@ class _Shares(NamedTuple):
         filled = 0 if is_zero(feeds[0]) else feeds[0] * _convolved(self.ka, left, 0.0, 1.0, length)
         return total(product(depot, left), filled), *shares
 
-    def settle(self, state: Amounts, cycle: tuple[Segment, ...], time: Any, wanted: Any) -> Amounts:
+    def settle(self, cycle: tuple[Segment, ...], time: Any, wanted: Any) -> Amounts:
         """What one interval leaves from nothing, summed over all earlier intervals as a geometric series."""
         once, ii = self.initial(), total(*(part.length for part in cycle))
         for part in cycle:
@@ -181,7 +181,10 @@ class _Shares(NamedTuple):
         # A mode that never decays, as when q = 0, has no share to sum.
         lost = [-jnp.expm1(-(mode.decay + 1e-40) * ii) for mode in self.modes]
         shares = [total(a, b) / c for a, b, c in zip(once[1:], absorbed[1:], lost, strict=True)]
-        return tuple(map(total, state, (depot, *shares)))
+        return depot, *shares
+
+    def superpose(self, state: Amounts, steady: Amounts) -> Amounts:
+        return tuple(map(total, state, steady))
 
 
 class _Compartments(NamedTuple):
@@ -194,17 +197,19 @@ class _Compartments(NamedTuple):
         return _Shares(*self).initial()
 
     def add(self, state: Amounts, bolus: ByCompartment) -> Amounts:
-        return tuple(map(total, state, _Shares(*self).spread(bolus)))
+        return self.superpose(state, _Shares(*self).spread(bolus))
 
     def advance(self, state: Amounts, *interval: Any) -> Amounts:
-        return self._in_modes(_Shares.advance, state, *interval)
+        return self._in_modes(lambda shares: shares.advance(shares.split(state), *interval))
 
-    def settle(self, state: Amounts, *regimen: Any) -> Amounts:
-        return self._in_modes(_Shares.settle, state, *regimen)
+    def settle(self, *regimen: Any) -> Amounts:
+        return self._in_modes(lambda shares: shares.settle(*regimen))
 
-    def _in_modes(self, method: Callable, state: Amounts, *args: Any) -> Amounts:
-        systems = [_Shares(self.ka, self.modes, index) for index in range(len(self.modes))]
-        results = [method(system, system.split(state), *args) for system in systems]
+    def superpose(self, state: Amounts, steady: Amounts) -> Amounts:
+        return _Shares(*self).superpose(state, steady)
+
+    def _in_modes(self, method: Callable[[_Shares], Amounts]) -> Amounts:
+        results = [method(_Shares(self.ka, self.modes, index)) for index in range(len(self.modes))]
         return results[0][0], *(total(*result[1:]) for result in results)
 
 

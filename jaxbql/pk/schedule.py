@@ -35,7 +35,7 @@ class Features(NamedTuple):
 
     routes: tuple[tuple[int, int], ...]  # every (compartment, kind of dose) that occurs
     resets: bool
-    steady: bool
+    steady: int  # no subject has more steady-state rows; a power of two, so that similar studies share kernels
     carry_forward: bool
     places: Places
 
@@ -164,7 +164,9 @@ def _features(data: Data, doses: np.ndarray, *, resets: bool) -> Features:
     kind = np.where(rate == 0, DURATION * (rows.duration[doses] > 0), np.where(rate > 0, RATE, 2 - rate)).astype(int)
     codes, index = np.unique(5 * rows.cmt[doses] + kind, return_index=True)
     places = {divmod(int(code), 5): data.where(int(row)) for code, row in zip(codes, doses[index], strict=True)}
-    return Features(tuple(places), resets, bool(rows.ss.any()), data.carry_forward, Places(places))
+    most = int(np.bincount(rows.subject, rows.ss > 0).max())
+    steady = most and 1 << (most - 1).bit_length()
+    return Features(tuple(places), resets, steady, data.carry_forward, Places(places))
 
 
 def _doses(rows: Rows, doses: np.ndarray, period: np.ndarray, last: np.ndarray) -> tuple[_Events, np.ndarray]:
