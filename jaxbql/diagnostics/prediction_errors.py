@@ -24,9 +24,9 @@ class Npde(Result):
         rows, study = fit.data.rows, fit.likelihood.study
         predicted = predictions(study, fit.x)
         certain = is_certain(study, predicted)
-        censored = rows.cens != 0
-        low = _tails(fit, np.where(censored, rows.lower, rows.dv), certain)
-        high = np.where(censored, _tails(fit, np.where(censored, rows.upper, np.inf), certain), low)
+        censored, terms = rows.cens != 0, fit.likelihood.under("m3").terms
+        low = _tails(fit, terms, np.where(censored, rows.lower, rows.dv), certain)
+        high = np.where(censored, _tails(fit, terms, np.where(censored, rows.upper, np.inf), certain), low)
         # Both tails are carried, because one minus a tiny probability has no digits left.
         below, above = low + np.random.default_rng(seed).random(len(certain)) * (high - low)
         with np.errstate(invalid="ignore"):
@@ -63,7 +63,7 @@ def _trend(rows: pd.DataFrame) -> float:
     return special.chdtrc(len(bins) - 1, (bins.mean() ** 2 * bins.count()).sum()) if len(bins) > 1 else np.nan
 
 
-def _tails(fit: Estimate, value: np.ndarray, certain: np.ndarray) -> np.ndarray:
+def _tails(fit: Estimate, m3_terms: Terms, value: np.ndarray, certain: np.ndarray) -> np.ndarray:
     """(2, rows): the probabilities of lying below and above `value`, given the subject's earlier records."""
     rows = fit.data.rows
     value = np.where(fit.likelihood.study.logged & (value <= 0), -np.inf, value)
@@ -80,7 +80,7 @@ def _tails(fit: Estimate, value: np.ndarray, certain: np.ndarray) -> np.ndarray:
             far=np.where(here, -side[which] * np.inf, terms.far),
         )
 
-    joint = for_each_row(fit, fit.likelihood.study.terms("m3"), copies, edit)[0]
+    joint = for_each_row(fit, m3_terms, copies, edit)[0]
     joint = np.where(certain[copies] & np.isnan(joint), -np.inf, joint).reshape(-1, 2).T  # the side that cannot occur
     with np.errstate(invalid="ignore"):
         result[:, focus] = np.exp(joint - np.logaddexp(*joint))
