@@ -120,7 +120,7 @@ def vpc(figure: Any, table: pd.DataFrame, x: str, label: str, log: bool | None, 
 
 
 def _band(axes: Any, rows: pd.DataFrame, x: str, *, median: bool) -> None:
-    colour, label = (BLUE, "95% interval: median") if median else (GREY, "95% interval: outer percentiles")
+    colour, label = (BLUE, "simulated 95% interval") if median else (GREY, "simulated, outer percentiles")
     axes.fill_between(
         rows[x], rows["simulated_lower"], rows["simulated_upper"], color=colour, alpha=0.3, linewidth=0, label=label
     )
