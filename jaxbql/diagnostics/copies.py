@@ -9,7 +9,7 @@ from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.engine import build
 from jaxbql.likelihood.methods import SKIP, Terms, terms_for_values
 from jaxbql.likelihood.prediction import simulate_values
-from jaxbql.quadrature.refinement import Comparison, place_afresh, refine_nodes, slack
+from jaxbql.quadrature.refinement import Comparison, place_afresh, refine_each, slack
 from jaxbql.quadrature.rules import FEW_EFFECTS
 
 _SLOTS_AT_ONCE = 2**19
@@ -40,7 +40,7 @@ def for_each_copy(
     for part in (np.flatnonzero(chunks == chunk) for chunk in np.unique(chunks)):
         engine = build(fit.likelihood.study, terms, subjects[part], partial(edit_part, part))
         start = place_afresh(engine, np.arange(len(part)), fit.x)
-        check = refine_nodes(engine, start, fit.x, too_rough).check
+        check = refine_each(engine, start, fit.x, too_rough)
         results = np.where(np.abs(check.gap[:, :1]) > _FAILED, np.nan, check.fine)
         values[part], scores[part] = results[:, 0], results[:, 1:]
     return values, scores

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxbql.runtime.fusion import apart
+
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
 _SMALL_TAIL = 1e-4  # below this, log(1 - tail) loses digits, and four terms of its series are exact to rounding
 # (a + 4) (pdf(a) / cdf(-a) - a) as a polynomial in (4 - a) / (4 + a), highest power first: a Chebyshev fit on
@@ -79,7 +81,7 @@ def _normal_tail(z: Array) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def _normal_log_cdf(z: Array) -> Array:
-    return _normal_tail(z)[0]
+    return apart(lambda z: _normal_tail(z)[0], z)
 
 
 @_normal_log_cdf.defjvp

@@ -2,6 +2,7 @@
 
 With more than three effects, the value needs far more points than the estimates and their errors do. So it is
 measured once, at the end, on two independent shifts of a lattice. Their mean is reported and their gap gives its error.
+If that is too large, further pairs are pooled with them.
 """
 
 from typing import NamedTuple
@@ -26,7 +27,9 @@ _WORTH_COMPILING = {False: 5e5, True: 1e5}  # points that repay compiling for va
 class Polish(NamedTuple):
     values: np.ndarray  # by subject
     error: float  # in -2LL
-    points: np.ndarray | None  # of each subject's two lattices; None where the ladder's values were good enough
+    points: (
+        np.ndarray | None
+    )  # of each subject's largest lattice; None if the ladder's values were good enough
 
     def applied(self, placement: Placement, held: np.ndarray) -> Placement:
         """Anchored nodes that gave the values `held`, shifted to give these, and as fine as these when far away."""
@@ -55,29 +58,35 @@ def polish(engine: Subjects, refined: Refined, x: np.ndarray, weights: np.ndarra
     sizes = np.array([rules.size(rule, d) for rule in rules.ladder(d)])
     # A subject's variance under one lattice is its roughness over points ** _RATE.
     latest = roughness = check.gap[:, 0] ** 2 * sizes[check.level] ** _RATE
-    points = sizes[check.level + 1] // 2
+    least, most = sizes[check.level + 1] // 2, np.zeros(len(weights), int)
+    pooled, log_sum = np.zeros(len(weights)), np.full(len(weights), -np.inf)  # over all draws, by points ** _RATE
     for draw in range(_UNUSED_DRAWS, _UNUSED_DRAWS + 2 * _MOST_ROUNDS, 2):
-        points = _allotted(roughness, points, weights, _AIM * tolerance)
+        points = _allotted(roughness, least, pooled, weights, _AIM * tolerance)
         one, other = (_values(engine, redrawn(refined.nodes, draw + k), x, points) for k in range(2))
+        pooled, most = pooled + 2 * points**_RATE, np.maximum(most, points)
+        log_sum = np.logaddexp(log_sum, np.logaddexp(one, other) + _RATE * np.log(points))
         earlier, latest = latest, (one - other) ** 2 / 2 * points**_RATE
         roughness = (earlier + latest) / 2  # since a pair can agree by luck
-        error = _error(roughness / points**_RATE, weights)
+        error = _error(roughness / pooled, weights)
         if not error > tolerance or (points == rules.FINEST).all():
             break
-    return Polish(np.logaddexp(one, other) - np.log(2), error, points)
+    return Polish(log_sum - np.log(pooled), error, most)
 
 
 def _error(variances: np.ndarray, weights: np.ndarray) -> float:
-    """In -2LL, of the mean of two draws."""
-    return float(2 * _COVER * np.sqrt(weights**2 @ variances / 2))
+    """In -2LL."""
+    return float(2 * _COVER * np.sqrt(weights**2 @ variances))
 
 
-def _allotted(roughness: np.ndarray, points: np.ndarray, weights: np.ndarray, goal: float) -> np.ndarray:
-    """`points`, doubled wherever that removes the most variance for its cost, until the error should be `goal`."""
+def _allotted(
+    roughness: np.ndarray, points: np.ndarray, pooled: np.ndarray, weights: np.ndarray, goal: float
+) -> np.ndarray:
+    """`points` for a further pair, doubled where that removes most variance for its cost, until `goal` should hold."""
     points = points.copy()
     likely = (roughness + np.median(roughness)) / 2  # a small gap is as often luck as smoothness
-    while _error(roughness / points**_RATE, weights) > goal and (points < rules.FINEST).any():
-        worth = weights**2 * likely / points ** (1 + _RATE) * (points < rules.FINEST)
+    while _error(roughness / (pooled + 2 * points**_RATE), weights) > goal and (points < rules.FINEST).any():
+        now, doubled = (likely / (pooled + 2 * size**_RATE) for size in (points, 2 * points))
+        worth = weights**2 * (now - doubled) / points * (points < rules.FINEST)
         points[(worth >= 0.8 * worth.max()) & (points < rules.FINEST)] *= 2
     return points
 

@@ -237,14 +237,33 @@ def refine_nodes(engine: Subjects, placement: Placement, x: np.ndarray, too_roug
     disagree would keep just those. So the result is always a fresh draw of the lattices, which has chosen nothing.
     """
     for draw in range(_MOST_DRAWS):
-        level = levels_of(placement)
-        total, fine = sums_at(engine, at_levels(placement, level + 1), x)
-        check = Comparison(level, sums_at(engine, placement, x)[1], fine)
+        total, check = _compared(engine, placement, x)
         if draw == _MOST_DRAWS - 1 or not len(raisable(engine.traits.d, check, too_rough)):
             break
         placement = _raised(engine, placement, x, total, check, too_rough)
         placement = redrawn(placement, 1)
     return Refined(x, placement, check)
+
+
+def refine_each(engine: Subjects, placement: Placement, x: np.ndarray, too_rough: Criterion) -> Comparison:
+    """As `refine_nodes`, for results that are used one by one: only the subjects that were raised are drawn again."""
+    total, check = _compared(engine, placement, x)
+    result, rows = check, np.arange(len(check.level))
+    for _ in range(_MOST_DRAWS - 1):
+        if not len(rough := raisable(engine.traits.d, check, too_rough)):
+            break
+        part, own, rows = placement.select(rough), np.flatnonzero(np.isin(placement.owner, rough)), rows[rough]
+        placement = redrawn(_raised(engine, part, x, take(total, own), take(check, rough), too_rough), 1)
+        total, check = _compared(engine, placement, x)
+        result = put(result, rows, check)
+    return result
+
+
+def _compared(engine: Subjects, placement: Placement, x: np.ndarray) -> tuple[Sum, Comparison]:
+    """The sites' sums under the next finer rules, and the subjects' results under their own rules and those."""
+    level = levels_of(placement)
+    total, fine = sums_at(engine, at_levels(placement, level + 1), x)
+    return total, Comparison(level, sums_at(engine, placement, x)[1], fine)
 
 
 def _raised(

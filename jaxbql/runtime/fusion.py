@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxbql.runtime.devices import on_cpu
 from jaxbql.runtime.staging import Tree
 
 Store = Callable[[Tree], Tree]
@@ -18,3 +19,8 @@ def storing(size: Array) -> Store:
     """
     one = jnp.where(size >= 0, 1.0, jnp.nan)
     return lambda value: value / one if isinstance(value, Array) else value
+
+
+def apart(function: Callable[[Array], Array], value: Array) -> Array:
+    """`function(value)` in a loop of its own. On a CPU, a loop that grows too long is no longer vectorised."""
+    return lax.optimization_barrier(function(lax.optimization_barrier(value))) if on_cpu() else function(value)
