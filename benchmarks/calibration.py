@@ -2,6 +2,7 @@
 
 import itertools
 
+import features
 import harness
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +45,33 @@ def study():
                 f"{label} coverage": f"{cell['coverage%']:.1f}%",
             }
         yield row
+
+
+def serial():
+    model, design = features.serial(), features.serial_design(100)
+    studies = [bql.simulate(model, design, features.SERIAL_TRUTH, seed=k) for k in range(300)]
+    columns = {}
+    for label, fitted in (("Modelled", model), ("Ignored", oral1)):
+        tables = pd.concat([fit.table() for fit in bql.fit_many(fitted, studies) if fit.converged])
+        true = tables.index.map(features.SERIAL_TRUTH).to_numpy(float)
+        bias, covered = tables.estimate / true - 1, ((tables.lower <= true) & (true <= tables.upper))[tables.se.notna()]
+        count = len(tables) // len(fitted.parameters)
+        columns[f"{label}: bias ({count} fits)"] = bias.groupby(level=0).mean().map("{:+.1%}".format)
+        columns[f"{label}: coverage"] = covered.groupby(level=0).mean().map("{:.1%}".format)
+    yield from pd.DataFrame(columns).reindex(list(model.init)).rename_axis("Parameter").reset_index().to_dict("records")
+
+
+def serial_npde():
+    model = features.serial()
+    data = bql.simulate(model, features.serial_design(1000), features.SERIAL_TRUTH, seed=0)
+    for label, fitted in (("The true one", model.fix(features.SERIAL_TRUTH)), ("Fitted without `Serial`", oral1)):
+        table = bql.npde(bql.fit(fitted, data)).table()
+        yield {
+            "Model": label,
+            "NPDE mean (SE 0.009)": f"{table.NPDE.mean():+.3f}",
+            "Variance (SE 0.013)": f"{table.NPDE.var():.3f}",
+            "Correlation at lag 1 (SE 0.010)": f"{table.NPDE.corr(table.groupby('ID').NPDE.shift()):+.3f}",
+        }
 
 
 def checks():
@@ -127,4 +155,4 @@ def score():
 
 
 if __name__ == "__main__":
-    harness.main("validation.md", [omission, study, checks, score])
+    harness.main("validation.md", [omission, study, serial, serial_npde, checks, score])

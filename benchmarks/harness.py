@@ -97,6 +97,12 @@ def nlmixr2(model, path):
     return _rscript("nlmixr2.R", "nlmixr2", model, path, cores())
 
 
+def other_law(law, frame):
+    """-2LL, the estimates and the three coefficients' standard errors, from lme4 or survival."""
+    frame.to_csv(SCRATCH / f"{law}.csv", index=False)
+    return _rscript("laws.R", "survival" if law == "weibull" else "lme4", law, SCRATCH / f"{law}.csv")
+
+
 def seconds(value):
     return f"{value:.3g} s" if value < 100 else f"{value:.0f} s"
 

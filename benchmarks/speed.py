@@ -7,6 +7,7 @@ import sys
 import tempfile
 from functools import partial
 
+import features
 import harness
 import jax
 import jax.numpy as jnp
@@ -192,5 +193,37 @@ def growth():
     yield row("`read_data` of a million rows, over `pandas.read_csv`", *readers)
 
 
+def correlation():
+    def row(case, took, base):
+        return {"Case": case, "Time": seconds(took), "Ratio": f"{took / base:.1f}"}
+
+    def fits(*pairs):
+        return [warm(partial(bql.fit, *pair))[0] for pair in pairs]
+
+    serial = features.serial()
+    if harness.SHARED:
+        data, loads = bql.read_data(harness.SHARED / "workloads/serial_100.csv"), features.viral_loads(harness.SHARED)
+        yield row("Fit of serial_100 with `Serial`, over independent residuals", *fits((serial, data), (oral1, data)))
+        yield row(
+            "The same for the UTI viral loads", *fits((features.viral("VISIT"), loads), (features.viral(), loads))
+        )
+    designs = (features.serial_design(100, np.geomspace(0.5, 36, n)) for n in (120, 12))
+    long, short = (bql.simulate(serial, design, features.SERIAL_TRUTH, seed=0) for design in designs)
+    gradients = (partial(jax.grad(bql.Likelihood(serial, data)), features.SERIAL_TRUTH) for data in (long, short))
+    yield row("Gradient with `Serial` and 120 records a subject, over 12", *(warm(each)[0] for each in gradients))
+    yield row("The same for a fit", *fits((serial, long), (serial, short)))
+
+    path = workload("oral1_100")[1]
+    models = features.network, features.three_effects
+    for label, made in (("`Likelihood`", bql.Likelihood), ("`near`", lambda m, d: bql.Likelihood(m, d).near(m.init))):
+        cold, hot = [], []
+        for model in models:
+            gradient = partial(jax.jit(jax.grad(made(model, path))), model.init)
+            cold.append(timed(gradient)[0])
+            hot.append(timed(gradient, 20)[0])
+        yield row(f"`jit(grad)` of {label} with a 500-weight network, over three covariate effects", *hot)
+        yield row("Its compilation", *cold)
+
+
 if __name__ == "__main__":
-    harness.main("speed.md", [tmb, nlmixr2, likelihood, derivatives, designs, growth])
+    harness.main("speed.md", [tmb, nlmixr2, likelihood, derivatives, correlation, designs, growth])

@@ -9,6 +9,7 @@ from jaxbql import examples, pk
 from jaxbql.data import Data, read_data
 from jaxbql.diagnostics.accuracy import integration_check
 from jaxbql.diagnostics.deletion import influence
+from jaxbql.diagnostics.dependence import autocorrelation
 from jaxbql.diagnostics.hypotheses import likelihood_ratio_test, score_test
 from jaxbql.diagnostics.omission import omission_impact
 from jaxbql.diagnostics.prediction_errors import npde
@@ -19,7 +20,9 @@ from jaxbql.fitting.job import fit
 from jaxbql.fitting.outcome import Fit, load_fit
 from jaxbql.fitting.predicting import predict, simulate
 from jaxbql.likelihood.marginal import Likelihood
-from jaxbql.modeling.laws import LogNormal, Normal, StudentT
+from jaxbql.modeling.correlations import Serial
+from jaxbql.modeling.distribution import Distribution
+from jaxbql.modeling.laws import Joint, LogNormal, Normal, StudentT
 from jaxbql.modeling.model import Model, model
 from jaxbql.modeling.parameters import Block, Diagonal, Positive, Real
 from jaxbql.modeling.subject import baseline
@@ -37,9 +40,11 @@ __all__ = [
     "Data",
     "DataError",
     "Diagonal",
+    "Distribution",
     "Fit",
     "FixedNodes",
     "GaussHermite",
+    "Joint",
     "Laplace",
     "Likelihood",
     "LogNormal",
@@ -49,7 +54,9 @@ __all__ = [
     "Positive",
     "QuasiMonteCarlo",
     "Real",
+    "Serial",
     "StudentT",
+    "autocorrelation",
     "baseline",
     "bootstrap",
     "bql_pattern",

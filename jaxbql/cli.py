@@ -37,6 +37,7 @@ _TABLES = (
     "pattern",
     "vpc",
     "npde",
+    "autocorrelation",
     "residuals",
     "influence",
     "integration",

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.engine import build
-from jaxbql.likelihood.methods import SKIP, Terms, terms_for_values
+from jaxbql.likelihood.methods import terms_for_values
 from jaxbql.likelihood.prediction import simulate_values
+from jaxbql.modeling.terms import SKIP, Terms
 from jaxbql.quadrature.refinement import Comparison, place_afresh, refine_each, slack
 from jaxbql.quadrature.rules import FEW_EFFECTS
 
@@ -50,7 +51,7 @@ def simulated_scores(fit: Fit, generator: np.random.Generator, studies: int) -> 
     """Scores by x (studies, scored subjects, p) in studies of the same design, drawn from the fitted likelihood."""
     likelihood, terms = fit.likelihood, fit.likelihood.terms
     values = simulate_values(likelihood.study, fit.x, generator, studies, terms.floor)
-    simulated = terms_for_values(fit.data, fit.method, terms, values)
+    simulated = terms_for_values(fit.data, fit.method, terms, values, likelihood.study.scaled)
 
     def edit(own: Terms, rows: np.ndarray, which: np.ndarray) -> Terms:
         new = Terms(*(field[which // len(likelihood.scored), rows] for field in simulated))

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.engine import Engine, build
-from jaxbql.likelihood.methods import SKIP, Terms
+from jaxbql.modeling.terms import SKIP, Terms
 from jaxbql.quadrature import lattice, refinement
 from jaxbql.quadrature.placement import NEXT_SEED
 from jaxbql.quadrature.rules import FEW_EFFECTS
@@ -74,7 +74,7 @@ def _sums(fit: Fit, engine: Engine, placement: Placement, points: np.ndarray, va
             for some in (own[start : start + step] for start in range(0, len(own), step)):
                 which, shift, number = np.indices((len(some), _SHIFTS, tiles)).reshape(3, -1)
                 site, place = some[which], np.searchsorted(bucket.subjects, placement.subjects[some])
-                rule = lattice.of_sizes(points[site], engine.traits.d)
+                rule = lattice.of_sizes(points[site], engine.traits.dimensions)
                 seed = placement.nodes.seed[site] + (1 + shift) * NEXT_SEED
                 tile = Tile(frames.centre[site], frames.scale[site], rule, seed, number)
                 inputs = np.broadcast_to(fit.x, (len(site), len(fit.x))), value[bucket.rows[place[which]]], tile

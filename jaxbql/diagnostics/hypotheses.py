@@ -49,7 +49,7 @@ def score_test(fit: Fit, names: str | Iterable[str], seed: int = 0) -> Test:
     unrestricted maximum it can be nearly singular, which inflates the statistic. The expectation is a mean over
     simulated studies, which are added until each statistic's `error` is small.
     """
-    names = fit.model.require(dict.fromkeys([names] if isinstance(names, str) else names))
+    names = list(dict.fromkeys(fit.model.require(names)))
     for name in names:
         declared = fit.model.parameters[name]
         if not declared.fixed:

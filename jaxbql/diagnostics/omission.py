@@ -15,7 +15,7 @@ from jaxbql.fitting.curvature import enough_subjects, score_products
 from jaxbql.fitting.expansion import Expansion
 from jaxbql.fitting.objective import Anchored, natural_values
 from jaxbql.fitting.outcome import Fit
-from jaxbql.likelihood.methods import SKIP, Terms
+from jaxbql.modeling.terms import SKIP, Terms
 from jaxbql.report import parameter_plots
 from jaxbql.report.result import Result
 
@@ -132,13 +132,11 @@ def _corrected(fit: Fit, own: Expansion, other: Expansion, one_step: np.ndarray)
     One step alone can be off by half, mostly for variances. The corrections reuse the nodes and form no Hessian.
     """
     space = fit.model.space
-    objective = replace(
-        other.objective, space=space, integrator=Anchored(fit.likelihood.study.effects > 0, anywhere=True)
-    )
+    objective = replace(other.objective, space=space, integrator=Anchored(other.integrates, anywhere=True))
     start = objective(fit.model.to_vector(), other.point.placement)
-    point = objective(fit.model.to_vector(fit.params | dict(zip(own.names, one_step, strict=True))), start.placement)
+    point = objective(fit.model.to_vector(fit.estimates | dict(zip(own.names, one_step, strict=True))), start.placement)
     point = correct(objective, point if point.value > start.value else start, _CORRECTIONS).point
-    values = dict(zip(fit.params, natural_values(space, point.z)[0], strict=True))
+    values = dict(zip(fit.estimates, natural_values(space, point.z)[0], strict=True))
     # Under a fixed rule the estimates are not the exact optimum, and that gap is no effect of the BQL records.
     gap = own.natural(np.linalg.solve(own.positive_information, own.point.gradient)) - own.natural(0 * one_step)
     left = gain(objective, point, score_products(objective, point)) if enough_subjects(point) else 0.0

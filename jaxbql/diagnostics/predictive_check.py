@@ -12,7 +12,7 @@ from jaxbql.diagnostics.records import modelled_rows
 from jaxbql.errors import ModelError
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.covariates import covariate, endpoint_labels
-from jaxbql.likelihood.prediction import predictions, simulate_values
+from jaxbql.likelihood.prediction import Predicted, simulate_values
 from jaxbql.report import record_plots
 from jaxbql.report.result import Result, number
 
@@ -56,13 +56,18 @@ def vpc(
     data, study, rows = fit.data, fit.likelihood.study, fit.data.rows
     along = rows.time if x.upper() == "TIME" else covariate(data, x, "vpc")[0]
     cells = _cells(fit, along, bins, strata)
+    if prediction_corrected and not (study.has_mean & ~study.discrete)[modelled_rows(fit)].all():
+        raise ModelError("Prediction correction does not apply to whole numbers, or without a mean. Use strata=.")
     factor, offset = _correction(fit, cells, prediction_corrected) if prediction_corrected else (1.0, 0.0)
 
     def statistics(values: np.ndarray, below: np.ndarray) -> np.ndarray:
-        """(cells, percentiles + 1, studies), from arrays (studies, rows)."""
+        """(cells, percentiles + 2, studies), from arrays (studies, rows)."""
         values = values * factor + offset
         return np.array(
-            [[*np.percentile(values[:, own], percentiles, axis=1), below[:, own].mean(1)] for _, own in cells]
+            [
+                [*np.percentile(values[:, own], percentiles, axis=1), values[:, own].mean(1), below[:, own].mean(1)]
+                for _, own in cells
+            ]
         )
 
     ends = np.where(rows.cens != 0, np.clip([rows.lower, rows.upper], -_BEYOND, _BEYOND), rows.dv)
@@ -74,7 +79,7 @@ def vpc(
         simulated.append(statistics(values, values < data.assay_limits()[0]))
     lower, median, upper = np.percentile(np.concatenate(simulated, axis=2).reshape(-1, n), [2.5, 50, 97.5], axis=1)
 
-    names = [*(f"p{p:g}" for p in percentiles), "BQL fraction"]
+    names = [*(f"p{p:g}" for p in percentiles), "mean", "BQL fraction"]
     labels = [(stratum, np.median(along[own]), len(own), name) for stratum, own in cells for name in names]
     table = pd.DataFrame(labels, columns=["stratum", x, "records", "statistic"]).assign(
         observed=np.where(observed[:, 0] == observed[:, 1], observed[:, 0], np.nan),
@@ -86,6 +91,9 @@ def vpc(
         simulated_upper=upper,
         outside=(observed[:, 1] < lower) | (observed[:, 0] > upper),
     )
+    # The percentiles of whole numbers move in steps, and for few levels say little.
+    discrete = np.repeat([study.discrete[own[0]] for _, own in cells], len(names))
+    table = table[discrete | (table["statistic"] != "mean")].reset_index(drop=True)
     fractions = table["statistic"] == "BQL fraction"
     verdict = (
         f"{table['outside'][~fractions].sum()} of {(~fractions).sum()} observed percentiles and "
@@ -124,7 +132,7 @@ def _cells(
 
 def _correction(fit: Fit, cells: list[tuple[str, np.ndarray]], how: bool | str) -> tuple[np.ndarray, np.ndarray]:
     """A factor and an offset that carry each row's PRED to its bin's median."""
-    typical = predictions(fit.likelihood.study, fit.x).value
+    typical = Predicted(fit.likelihood.study, fit.x).value
     scaled = np.full(len(typical), how == "scale") if isinstance(how, str) else _error_is_relative(fit)
     factor, offset = np.ones(len(typical)), np.zeros(len(typical))
     for _, own in cells:
@@ -144,9 +152,9 @@ def _error_is_relative(fit: Fit) -> np.ndarray:
     """
     study, dvid = fit.likelihood.study, fit.data.rows.dvid
     u = np.full((fit.data.n_subjects, fit.likelihood.engine.traits.d), 0.1)
-    here, agreement = predictions(study, fit.x, u), np.zeros(len(dvid))
+    here, agreement = Predicted(study, fit.x, u), np.zeros(len(dvid))
     for move in np.diag(1e-3 * np.where(fit.x == 0, 1.0, fit.x)):
-        there = predictions(study, fit.x + move, u)
+        there = Predicted(study, fit.x + move, u)
         with np.errstate(invalid="ignore"):
             agreement += np.nan_to_num(np.sign((abs(there.value) - abs(here.value)) * (there.scale - here.scale)))
     return study.logged | ((np.bincount(dvid, agreement)[dvid] > 0) & np.isnan(fit.data.log_base))

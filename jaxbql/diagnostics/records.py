@@ -9,11 +9,11 @@ import pandas as pd
 from jaxbql.data import Data, read_data
 from jaxbql.data.sources import Source
 from jaxbql.diagnostics.binning import time_bins
-from jaxbql.errors import DataError
+from jaxbql.errors import DataError, ModelError
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.covariates import endpoint_labels
-from jaxbql.likelihood.methods import SKIP
-from jaxbql.likelihood.prediction import predictions
+from jaxbql.likelihood.prediction import Predicted
+from jaxbql.modeling.terms import CENSORED, SKIP, Terms
 from jaxbql.report import record_plots
 from jaxbql.report.result import Result
 
@@ -40,33 +40,33 @@ def modelled_rows(fit: Fit) -> np.ndarray:
 
 
 def _record_table(fit: Fit) -> pd.DataFrame:
-    from scipy import special
-
     study, (lloq, uloq) = fit.likelihood.study, fit.data.assay_limits()
-    (typical, own), (_, scale) = predictions(study, fit.x, np.stack([0 * fit.modes, fit.modes]))
-    residual, below = np.full((2, len(own)), np.nan)
-    for family, rows in study.rows_by_family():
-        residual[rows] = family.residual(fit.data.rows.dv[rows], own[rows], scale[rows])
-        cdf = partial(special.stdtr, getattr(family.standard, "df", np.inf))
-        z = family.residual(lloq[rows], own[rows], scale[rows])
-        below[rows] = cdf(z)
-        if fit.method == "m4-beal":  # what is left below the limit, once values under zero are ruled out
-            least = family.residual(fit.likelihood.terms.floor[rows], own[rows], scale[rows])
-            below[rows] = np.where(np.isfinite(least), 1 - cdf(-z) / cdf(-least), below[rows])
+    predicted, floor = Predicted(study, fit.x, np.stack([0 * fit.modes, fit.modes])), fit.likelihood.terms.floor
+    (typical, own), scale, dv = predicted.value, predicted.scale[1], fit.data.rows.dv
+    with np.errstate(divide="ignore", invalid="ignore"):
+        residual = np.where(study.logged, np.log(dv / own), dv - own) / scale
+    limited = np.isfinite(lloq) & study.has_tails
+    floor = np.where(fit.method == "m4-beal", floor, -np.inf)  # which rules out the values under zero
+    under = Terms(np.where(limited & (lloq > floor), CENSORED, SKIP), lloq, np.ones(len(dv)), floor, floor)
+    below = np.exp(predicted.log_terms(under)[1]) * (lloq > floor) if limited.any() else np.nan
+    below = np.where(limited, below, np.nan)
     limits = {name: np.where(np.isfinite(limit), limit, np.nan) for name, limit in (("LLOQ", lloq), ("ULOQ", uloq))}
-    below = np.where(np.isfinite(lloq), below, np.nan)
     return by_record(fit.data, limits | {"PRED": typical, "IPRED": own, "IWRES": residual, "P_BQL": below})
 
 
 def residuals(fit: Fit) -> Result:
     """Each observation's PRED, IPRED, IWRES and probability of being BQL, the last three at its subject's mode."""
     table = _record_table(fit)
+    if table["PRED"].isna().all():
+        raise ModelError(
+            "residuals needs predictions, but this Distribution has no mean. Judge the model by npde or vpc."
+        )
     verdict = "A censored record has no IWRES, and leaving those out skews the rest; judge the model by npde and vpc."
     return Result(
         "Observed against predicted",
         table,
         verdict if table["CENS"].any() else "",
-        partial(record_plots.goodness, table=table),
+        partial(record_plots.goodness, table=table.dropna(subset="PRED")),
     )
 
 

@@ -20,7 +20,7 @@ _SPENT = 1e-5  # a bounded parameter whose scores add up to less has reached its
 _ESCAPES = (1.0, 2.0, 3.0, 4.5, 6.0, 8.0, 11.0)  # moves away from a bound, on the log or logit scale
 _WORTH_ESCAPING = 2e-3  # in log-likelihood
 _DIP, _COSTLY_DIP = 1.0, 0.1  # in log-likelihood: after such a fall, a ray is taken to be past any maximum
-_ADRIFT = 4.0  # on the logit scale
+_ADRIFT, _MIDDLE = 4.0, 6.0  # on the logit scale
 _SADDLE_RIDGE = 1e-4
 _FEW_RIDGE = 0.02  # of the score products' diagonal, where too few subjects leave them nearly singular
 
@@ -121,7 +121,7 @@ def _ridge(objective: Objective, trail: list[Point], point: Point) -> tuple[str,
     """The typical values that have gone far together for little gain. One that sinks alone is bound for zero."""
     space = objective.space
     since = next((earlier for earlier in trail if 2 * (point.value - earlier.value) < _FLAT_RIDGE), point)
-    move = (point.z - since.z) * (space.sides == 1) * np.isin(space.free, space.theta)
+    move = (point.z - since.z) * (space.sides == 1) * space.typical
     moving = np.flatnonzero(np.abs(move) > _ALONGSIDE)
     together = np.abs(move).max() > _FAR_ALONG and move.max() > _ALONGSIDE and len(moving) > 1
     return tuple(space.free[j] for j in moving) if together else ()
@@ -166,9 +166,12 @@ def _search_line(objective: Objective, point: Point, step: np.ndarray) -> Point 
 
 def _escape(objective: Objective, point: Point, matrix: np.ndarray, *, saddle: bool) -> Point | None:
     """A higher point off a plateau or a saddle, where the gradient vanishes although the point is no maximum."""
-    inward = np.where(objective.space.sides == 2, -np.sign(point.z), 1.0)
-    stuck = flat(objective, matrix) & (point.scores != 0).any(0)
-    rays = [[length * row for length in _ESCAPES] for row in np.diag(inward)[stuck]]
+    # A fraction can be unfelt in the middle of its range too, as a correlation by the second is between hours.
+    fraction = objective.space.sides == 2
+    inward = np.diag(np.where(fraction & (point.z > 0), -1.0, 1.0))
+    stuck = flat(objective, matrix) & ((point.scores != 0).any(0) | fraction)
+    ways = [*inward[stuck], *-inward[stuck & fraction & (np.abs(point.z) < _MIDDLE)]]
+    rays = [[length * way for length in _ESCAPES] for way in ways]
     if saddle:
         upward = [column for column in whitening(matrix, _SADDLE_RIDGE).T if column @ matrix @ column < -0.5]
         rays += [[_limited(objective, sign * column / 2)] for column in upward for sign in (1, -1)]
@@ -191,7 +194,7 @@ def adrift(objective: Objective, anchor: Point, point: Point) -> bool:
     Their error would give it a slope for ever, long after the likelihood has ceased to feel it.
     """
     space = objective.space
-    moves = np.abs(point.z - anchor.z) * (space.sides == 2) * np.isin(space.free, space.theta)
+    moves = np.abs(point.z - anchor.z) * (space.sides == 2) * space.typical
     return isinstance(objective.integrator, Anchored) and bool(objective.d and (moves > _ADRIFT).any())
 
 

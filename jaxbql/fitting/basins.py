@@ -109,7 +109,7 @@ def _scouted(scouts: Objective, guess: Point, known: list[Point]) -> Point:
 
 def apart(objective: Objective, point: Point, other: Point) -> bool:
     """Whether their typical values differ by more than a few standard errors."""
-    move = (point.z - other.z) * np.isin(objective.space.free, objective.space.theta)
+    move = (point.z - other.z) * objective.space.typical
     return min(move @ score_products(objective, end) @ move for end in (point, other)) > _SAME_BASIN
 
 
@@ -131,7 +131,7 @@ def _blind_moves(
     lost = far_off or moved.max() > _STRAYED
     base = end.z
     if moved.max() > _RAN_AWAY:
-        base = np.where((moved > _RAN_AWAY) | ~np.isin(space.free, space.theta), start.z, end.z)
+        base = np.where((moved > _RAN_AWAY) | ~space.typical, start.z, end.z)
         yield base
     unseen = structural & ~np.isin(space.free, list(study.beside_effects))
     if lost or unseen.any():
@@ -146,7 +146,7 @@ def _other_solutions(scouts: Objective, point: Point, start: Point, study: Study
         if name.startswith("sd("):
             widest = np.log(_WIDEST_LOG) if name[3:-1] in study.exponentiated else np.inf
             z[j] = max(z[j], min(max(z[j], start.z[j]) + np.log(_WIDENING), widest))
-        elif name not in space.theta:
+        elif not space.typical[j]:
             z[j] = 0.0  # no correlation
     wide = scouts.afresh(z, point.placement.subjects)
     if np.isnan(wide.value):

@@ -30,15 +30,15 @@ class Expansion:
             # Scores need far fewer points than the value's last digits.
             tolerance = slack(likelihood.engine.traits.d) * error_tolerance(len(likelihood.scored))
             likelihood = Likelihood.of(likelihood.study, method or fit.method, None, Nearby(fit.x, tolerance=tolerance))
-        model = fit.model.fix({name: fit.params[name] for name in fit.flags}).free(freed)
+        model = fit.model.fix({name: fit.estimates[name] for name in fit.flags}).free(freed)
         self.space, self.names = model.space, model.space.free
-        self._refined = likelihood.study.effects > 0
+        self.integrates = likelihood.integrates
         weights = np.ones(len(likelihood.scored))
-        self.objective = Objective(likelihood.integrals, self.space, weights, Anchored(self._refined), fit.tolerance)
+        self.objective = Objective(likelihood.integrals, self.space, weights, Anchored(self.integrates), fit.tolerance)
         self.point = self.objective(model.to_vector(), likelihood.placement)
         self.scores = np.zeros((fit.data.n_subjects, len(self.names)))
         self.scores[likelihood.scored] = self.point.scores
-        self._estimated = [list(fit.params).index(name) for name in self.names]
+        self._estimated = [list(fit.estimates).index(name) for name in self.names]
         self._covariance = fit.covariances.get("information") if likelihood is fit.likelihood and not freed else None
         self.jacobian = natural_values(self.space, self.point.z)[1][self._estimated]
 
@@ -56,7 +56,7 @@ class Expansion:
             return np.linalg.inv(to_z @ self._covariance[np.ix_(self._estimated, self._estimated)] @ to_z.T)
         matrix = self._curvature.total(self.objective.weights)
         # Away from a maximum there are no standard errors by which to judge a finer rule.
-        return self._checked(sandwich=False)[0] if self._refined and _is_positive(matrix) else matrix
+        return self._checked(sandwich=False)[0] if self.integrates and _is_positive(matrix) else matrix
 
     def rest_on(self, other: "Expansion", differing: np.ndarray) -> None:
         """Take the information from `other`, and measure only what the `differing` subjects change, unchecked."""

@@ -22,6 +22,6 @@ def wald_interval(value: ArrayLike, reach: ArrayLike, declared: Real) -> tuple[n
     """`value` -+ `reach`, carried to the parameter's unconstrained scale and back so that it respects the bounds."""
     space = Space({"value": declared}, ["value"], [])
     with np.errstate(all="ignore"):
-        z = space.unconstrain([np.asarray(value)])
+        z = space.unconstrain(np.asarray(value, float)[..., None])
         step = np.asarray(reach)[..., None] / natural_values(space, z)[1][..., 0]
-        return space.constrain(z - step)[0][()], space.constrain(z + step)[0][()]
+        return space.constrain(z - step)[..., 0][()], space.constrain(z + step)[..., 0][()]

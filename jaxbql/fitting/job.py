@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     import optax
 
 COVARIANCES = ("information", "sandwich", None)
+MOST_ESTIMATED = 1000  # the information takes a matrix of this size for each subject
 
 
 class Job(NamedTuple):
@@ -58,6 +59,7 @@ class Job(NamedTuple):
         """`engine` may stand in for the likelihood's own."""
         if self.covariance not in COVARIANCES:
             raise ModelError(f"covariance= is {self.covariance!r}. Choose from {COVARIANCES}.")
+        _refuse_too_many(self.model)
         likelihood = self.likelihood.with_nearby(None)
         weights = np.ones(likelihood.data.n_subjects) if self.weights is None else self.weights
         drawn = np.flatnonzero(weights[likelihood.scored] > 0)
@@ -90,7 +92,7 @@ class Job(NamedTuple):
         plan = Plan(maximise if self.optimizer is None else partial(maximise_with, self.optimizer), self.covariance, z)
         if placement is not None:
             return solve_exactly(objective, point, plan, placement._replace(anchor=None))
-        if not self.likelihood.study.effects:
+        if not self.likelihood.integrates:
             return solve_by_rule(objective, point, plan)._replace(value_error=0.0, se_error=0.0)
         solve = solve_exactly if self.likelihood.refined else solve_by_rule
         if self.optimizer is not None or not len(z):
@@ -124,7 +126,7 @@ class Job(NamedTuple):
         )
         return Fit(
             likelihood=self.likelihood.with_nearby(nearby),
-            params=self._params(point.z),
+            estimates=self._params(point.z),
             minus2ll=-2 * point.value,
             problems=problems,
             covariances={name: jacobian @ matrix @ jacobian.T for name, matrix in matrices.items()},
@@ -143,7 +145,7 @@ class Job(NamedTuple):
         nearby = Nearby(kernel_values(self.model.space, watch.z)[0], error=math.nan, tolerance=tolerance)
         return Fit(
             likelihood=self.likelihood.with_nearby(nearby),
-            params=self._params(watch.z),
+            estimates=self._params(watch.z),
             minus2ll=-2 * watch.value,
             problems=[Problem(why, str(watch.stage))],
             covariances={},
@@ -157,6 +159,14 @@ class Job(NamedTuple):
 
     def _params(self, z: np.ndarray) -> dict[str, float]:
         return dict(zip(self.model.parameters, natural_values(self.model.space, z)[0].tolist(), strict=True))
+
+
+def _refuse_too_many(model: Model) -> None:
+    if isinstance(model, Model) and len(model.space.free) > MOST_ESTIMATED:
+        raise ModelError(
+            f"{model.name}() has {len(model.space.free):,} free parameters, and fit takes at most {MOST_ESTIMATED:,}. "
+            "Fix some, or maximise Likelihood(model, data) with optax."
+        )
 
 
 def _problems(solution: Solution, tolerance: float) -> list[Problem]:
@@ -208,6 +218,7 @@ def fit(
             raise ModelError(f"{name}= is {value!r}. Give a number above zero, or leave it out.")
     if tolerance is not None and (integration is not None or math.isinf(tolerance)):
         raise ModelError("tolerance= bounds the error of the default integration. Give a finite one, and no rule.")
+    _refuse_too_many(model)
     end, watch = time.monotonic() + (time_limit or math.inf), Watch()
     with showing(progress, watch):
         likelihood = Likelihood(model, data, method, integration)

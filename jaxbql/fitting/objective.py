@@ -164,4 +164,4 @@ def kernel_values(space: Space, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def natural_values(space: Space, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Every parameter's value at z (..., free), and its derivative by z."""
-    return with_jacobian(lambda z: np.stack(np.broadcast_arrays(*space.constrain(z)), axis=-1), z)
+    return with_jacobian(space.constrain, z)

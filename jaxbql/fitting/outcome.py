@@ -18,8 +18,8 @@ from jaxbql.fitting.expansion import Expansion
 from jaxbql.fitting.intervals import normal_quantile, wald_interval
 from jaxbql.fitting.status import Flag, Problem, Status
 from jaxbql.likelihood.marginal import Likelihood
-from jaxbql.likelihood.methods import DENSITY
-from jaxbql.modeling.model import Model
+from jaxbql.modeling.model import Model, Value
+from jaxbql.modeling.terms import DENSITY
 from jaxbql.quadrature.placement import CLOSELY, explore
 from jaxbql.quadrature.refinement import unplaced
 from jaxbql.report.result import Result
@@ -32,7 +32,7 @@ class Fit:
     """Estimates with their uncertainty. Print it for the whole story."""
 
     likelihood: Likelihood  # the function that was maximised
-    params: dict[str, float]
+    estimates: dict[str, float]  # by scalar parameter, as tables list them
     minus2ll: float
     problems: list[Problem]  # every reason not to trust it
     covariances: dict[str, np.ndarray]  # "information" and "sandwich", over all parameters; empty if not computed
@@ -44,11 +44,19 @@ class Fit:
     tolerance: float  # the error allowed in -2LL
 
     @cached_property
+    def params(self) -> dict[str, Value]:
+        """The estimates, with each array whole."""
+        return self._named(self.estimates)
+
+    def _named(self, by_entry: dict[str, float]) -> dict[str, Value]:
+        return self.likelihood.model.named(np.array(list(by_entry.values())))
+
+    @cached_property
     def model(self) -> Model:
         """The model with the estimates as its values. One that has rounded to its bound is moved just inside."""
         model = self.likelihood.model
         bounds = {name: (model.parameters[name].lower, model.parameters[name].upper) for name in model.space.free}
-        inside = {name: np.clip(self.params[name], *np.nextafter(ends, ends[::-1])) for name, ends in bounds.items()}
+        inside = {name: np.clip(self.estimates[name], *np.nextafter(ends, ends[::-1])) for name, ends in bounds.items()}
         try:
             return model.with_init(inside)
         except ModelError:  # a correlation matrix on the edge of being singular
@@ -65,8 +73,9 @@ class Fit:
 
     @property
     def ofv(self) -> float:
-        """NONMEM's objective function value: -2LL less log 2 pi for each record scored by a density."""
-        return self.minus2ll - int((self.likelihood.terms.role == DENSITY).sum()) * math.log(2 * math.pi)
+        """NONMEM's objective function value: -2LL less log 2 pi for each measured value not under a `Distribution`."""
+        measured = (self.likelihood.terms.role == DENSITY) & self.likelihood.study.scaled
+        return self.minus2ll - int(measured.sum()) * math.log(2 * math.pi)
 
     @property
     def aic(self) -> float:
@@ -100,7 +109,7 @@ class Fit:
             return self.measured_se_error
         exact = Expansion(self)
         se, error = exact.checked_se(sandwich=self.covariance == "sandwich")
-        return float(np.abs([self.se[name] for name in exact.names] / se - 1).max(initial=0) + error)
+        return float(np.abs([self.standard_errors[name] for name in exact.names] / se - 1).max(initial=0) + error)
 
     @property
     def converged(self) -> bool:
@@ -132,13 +141,18 @@ class Fit:
     @cached_property
     def cov(self) -> pd.DataFrame:
         """On the natural scale: zero for a fixed parameter, NaN for one that has no standard error."""
-        names, missing = list(self.params), np.isnan(list(self.se.values()))
+        names, missing = list(self.estimates), np.isnan(list(self.standard_errors.values()))
         matrix = self.covariances.get(self.covariance or "", np.zeros((len(names),) * 2))
         return pd.DataFrame(np.where(np.logical_or.outer(missing, missing), np.nan, matrix), names, names)
 
     @cached_property
-    def se(self) -> dict[str, float]:
+    def se(self) -> dict[str, Value]:
         """Zero for a fixed parameter, and NaN for one that has no standard error."""
+        return self._named(self.standard_errors)
+
+    @cached_property
+    def standard_errors(self) -> dict[str, float]:
+        """`se` by scalar parameter."""
         matrix, se = self.covariances.get(self.covariance or ""), {}
         for i, (name, declared) in enumerate(self.likelihood.model.parameters.items()):
             known = math.nan if matrix is None or name in self.flags else math.sqrt(abs(matrix[i, i]))
@@ -148,7 +162,7 @@ class Fit:
     @cached_property
     def x(self) -> np.ndarray:
         """The parameters as kernels read them."""
-        return self.likelihood.model.space.for_kernel(list(self.params.values()))
+        return self.likelihood.model.space.for_kernel(np.array(list(self.estimates.values())))
 
     @cached_property
     def modes(self) -> np.ndarray:
@@ -160,7 +174,7 @@ class Fit:
     def etas(self) -> pd.DataFrame:
         """Conditional modes of the random effects, one row a subject; `name[k]` is the subject's k-th occasion."""
         study, columns = self.likelihood.study, {}
-        draws = self.model.space.etas(list(self.x), list(self.modes.T), study.occasions)
+        draws = self.model.space.etas(list(self.x[len(self.model.theta) :]), list(self.modes.T), study.occasions)
         for block in self.model.effects:
             for name in block.names:
                 for k, values in enumerate(draws[name]):
@@ -176,8 +190,8 @@ class Fit:
         quantile, rows = normal_quantile(level), {}
         log_normal = {f"sd({effect})" for effect in self.likelihood.study.exponentiated}
         etas = self.etas[~self.likelihood.engine.empty]
-        for name, value in self.params.items():
-            declared, se = self.model.parameters[name], self.se[name]
+        for name, value in self.estimates.items():
+            declared, se = self.model.parameters[name], self.standard_errors[name]
             lower, upper = (value, value) if declared.fixed else wald_interval(value, quantile * se, declared)
             draws = etas[[c for c in etas if name == f"sd({c.split('[')[0]})"]].to_numpy().ravel()
             spread = np.nanstd(draws, ddof=1) if len(draws) > 1 and value > 0 and not np.isnan(draws).all() else np.nan

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxbql.data import Data, read_data
 from jaxbql.data.sources import Source
 from jaxbql.fitting.outcome import Fit
-from jaxbql.likelihood.prediction import kernel_vector, predictions, require_finite, simulate_values
+from jaxbql.likelihood.prediction import Predicted, kernel_vector, require_finite, simulate_values
 from jaxbql.likelihood.study import Study
 from jaxbql.modeling.model import Model
 
@@ -24,8 +24,9 @@ def predict(model: Model | Fit, data: Source | Data, params: Mapping[str, float]
     `params` default to the model's own values: its starting ones or, for a fit or `fit.model`, the estimates.
     """
     study = Study(model_of(model), read_data(data))
-    values, rows = predictions(study, kernel_vector(study.model, params)).value, study.data.rows
-    require_finite(study, np.where(values == -np.inf, 0, values), "at these parameters")  # the log of no drug is fine
+    values, rows = Predicted(study, kernel_vector(study.model, params)).value, study.data.rows
+    # The log of no drug is fine, and so is a Distribution without a mean.
+    require_finite(study, np.where(values == -np.inf, 0, values), "at these parameters", study.has_mean)
     order = np.argsort(rows.position)
     return study.data.to_frame().assign(PRED=values[order])[rows.evid[order] == 0].reset_index(drop=True)
 

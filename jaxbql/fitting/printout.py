@@ -19,8 +19,8 @@ _MOVED = 0.1  # a parameter that differs by less than this share at another maxi
 
 
 def facts(fit: "Fit") -> dict[str, str]:
-    effects = fit.likelihood.study.effects
-    if not effects:
+    effects = fit.likelihood.engine.traits.d
+    if not fit.likelihood.integrates:
         integration = "none needed, as there are no random effects"
     elif fit.refined:
         kinds = "" if isinstance(rules.ladder(effects)[0], rules.QuasiMonteCarlo) else "Gaussian quadrature and "
@@ -48,7 +48,7 @@ def facts(fit: "Fit") -> dict[str, str]:
 
 def _other_maxima(fit: "Fit") -> Iterator[str]:
     for minus2ll, params in fit.other_maxima:
-        moved = [name for name in fit.model.theta if not np.isclose(params[name], fit.params[name], _MOVED, 0)]
+        moved = [name for name in fit.model.theta if not np.isclose(params[name], fit.estimates[name], _MOVED, 0)]
         yield f"-2LL {minus2ll:.2f} with " + ", ".join(
             f"{name} {params[name]:.3g}" for name in moved or fit.model.theta
         )
@@ -63,7 +63,7 @@ def _table(fit: "Fit") -> pd.DataFrame:
 
 def as_plain_text(fit: "Fit") -> str:
     lines = (f"{name:<{_INDENT}}{text}".replace("\n", "\n" + " " * _INDENT) for name, text in facts(fit).items())
-    table = as_text(_table(fit), most=len(fit.params))
+    table = as_text(_table(fit), most=len(fit.estimates))
     return "\n".join([f"Fit of {fit.model.name}", *lines, "", table, "", fit.verdict])
 
 

@@ -14,8 +14,9 @@ from jaxbql.errors import DataError, ModelError
 from jaxbql.fitting.status import Flag, Problem, Status
 from jaxbql.likelihood.marginal import Likelihood
 from jaxbql.likelihood.nearby import Nearby
-from jaxbql.likelihood.prediction import predictions
+from jaxbql.likelihood.prediction import Predicted
 from jaxbql.modeling.model import Model
+from jaxbql.modeling.scaled import Scaled
 from jaxbql.quadrature import rules
 from jaxbql.quadrature.refinement import error_tolerance
 
@@ -51,20 +52,29 @@ def _declarations(fit: "Fit") -> Json:
     parameters = {
         name: [p.lower, p.upper, p.init if p.fixed else None] for name, p in fit.likelihood.model.parameters.items()
     }
+    study = fit.likelihood.study
     laws = [
-        [dvid, law.logged, getattr(law.standard, "df", None)] for dvid, law in fit.likelihood.study.families.items()
+        [dvid, law.logged, getattr(law.standard, "df", None)] if isinstance(law, Scaled) else [dvid, "Distribution"]
+        for dvid, law in study.families.items()
     ]
-    return _plain({"parameters": parameters, "laws": laws})
+    links = [[link.endpoints, getattr(link.pattern, "by", "Joint")] for link in study.snapshot.links]
+    return _plain({"parameters": parameters, "laws": laws} | ({"correlations": links} if links else {}))
 
 
 def _probe(fit: "Fit") -> np.ndarray:
-    """Each subject's summed predictions and scales at set random effects.
+    """Sums by subject at set random effects: of predictions, of scales, and of what else defines its laws.
 
     Unlike a digest of source or traced code, these recognise the model and its covariates in any later release.
     """
+    study, subject = fit.likelihood.study, fit.data.rows.subject
     u = np.resize([0.5, -0.3, 0.2, -0.4, 0.1], (fit.data.n_subjects, fit.likelihood.engine.traits.d))
-    parts = (np.where(np.isfinite(part), np.abs(part), 0) for part in predictions(fit.likelihood.study, fit.x, u))
-    return np.array([np.bincount(fit.data.rows.subject, part) for part in parts])
+    predicted = Predicted(study, fit.x, u)
+    parts = [predicted.value * study.scaled, predicted.scale * study.scaled]
+    if not study.scaled.all():
+        parts.append(predicted.log_terms(fit.likelihood.terms) * ~study.scaled)
+    for series, values in predicted.correlations():
+        parts += [(series.number >= 0) * each for each in (series.place, *values[subject].T)]
+    return np.array([np.bincount(subject, np.where(np.isfinite(part), np.abs(part), 0)) for part in parts])
 
 
 def dumps(fit: "Fit") -> bytes:
@@ -78,7 +88,7 @@ def dumps(fit: "Fit") -> bytes:
         "method": fit.method,
         "integration": {"rule": type(rule).__name__, "arguments": vars(rule)},
         "results": {
-            "params": fit.params,
+            "params": fit.estimates,
             "minus2ll": fit.minus2ll,
             "refined": fit.refined,
             "problems": [{"status": problem.status.name, "details": problem.details} for problem in fit.problems],
@@ -123,7 +133,8 @@ def load(path: Path, model: Model, data: Source | Data, kind: "type[Fit]") -> "F
             else _RULES[content["integration"]["rule"]](**content["integration"]["arguments"])
         )
         minus2ll, error = (float(np.array(results[name], float)) for name in ("minus2ll", "measured_error"))
-        members: Json = {name: results[name] for name in ("params", "covariance", "measured_se_error", "device")} | {
+        members: Json = {name: results[name] for name in ("covariance", "measured_se_error", "device")} | {
+            "estimates": results["params"],
             "problems": [Problem(Status[problem["status"]], problem["details"]) for problem in results["problems"]],
             "covariances": {name: np.array(matrix, float) for name, matrix in results["covariances"].items()},
             "other_maxima": [(value, params) for value, params in results["other_maxima"]],
@@ -144,7 +155,7 @@ def load(path: Path, model: Model, data: Source | Data, kind: "type[Fit]") -> "F
             f"{path} is a fit to {fitted['source']}, whose records differ from these. Give the data that were "
             "fitted, read the same way."
         )
-    if _declarations(fit) != declarations or list(model.parameters) != list(fit.params):
+    if _declarations(fit) != declarations or list(model.parameters) != list(fit.estimates):
         raise ModelError(
             f"{path} is a fit of {saved['name']}(), whose parameters, bounds or laws differ from this model's. "
             "Give the model that was fitted."

@@ -1,16 +1,14 @@
 """A second opinion on a fit's ODE solutions, from a far finer solve."""
 
-import jax
 import numpy as np
 
 from jaxbql.fitting.status import Problem, Status
 from jaxbql.likelihood.marginal import Likelihood
-from jaxbql.likelihood.methods import DENSITY, SKIP
-from jaxbql.likelihood.prediction import Predicted, predictions
-from jaxbql.likelihood.terms import log_terms
+from jaxbql.likelihood.prediction import Predicted
+from jaxbql.modeling.scaled import Scaled
+from jaxbql.modeling.terms import DENSITY, SKIP
 
 _WIDE_RANGE = 1e5  # the default absolute tolerance is 1e-10 of the peak, which may come before the first sample
-_log_terms = jax.jit(log_terms, static_argnums=0)
 
 
 def solver_problems(
@@ -24,7 +22,7 @@ def solver_problems(
     study = likelihood.study
     if not (study.snapshot.usage.switches or (study.snapshot.noisy and _spans_orders(likelihood))):
         return []
-    usual, fine = (predictions(each, x, u) for each in (study, study.finer()))
+    usual, fine = (Predicted(each, x, u) for each in (study, study.finer()))
     gaps = np.where(weights > 0, weights * (_conditional(likelihood, fine) - _conditional(likelihood, usual)), 0.0)
     # A fit can split a solver's error evenly between records, and leave the sum of their terms as it should be.
     shifts = np.where(weights > 0, weights * _squared_shifts(likelihood, usual, fine), 0.0)
@@ -45,12 +43,9 @@ def _spans_orders(likelihood: Likelihood) -> bool:
 
 
 def _conditional(likelihood: Likelihood, predicted: Predicted) -> np.ndarray:
-    """Each subject's log-likelihood given these predictions."""
-    terms, total = likelihood.terms, np.zeros(len(predicted.value))
-    for family, rows in likelihood.study.rows_by_family():
-        own = terms._replace(role=np.where(rows, terms.role, SKIP))
-        total += np.asarray(_log_terms(family, predicted.value, predicted.scale**2, own))
-    return np.bincount(likelihood.data.rows.subject, total)
+    """Each subject's log-likelihood given these predictions, taking its records as independent."""
+    rows = likelihood.data.rows
+    return np.bincount(rows.subject, np.where(rows.evid == 0, predicted.log_terms(likelihood.terms), 0.0))
 
 
 def _squared_shifts(likelihood: Likelihood, usual: Predicted, fine: Predicted) -> np.ndarray:
@@ -58,5 +53,6 @@ def _squared_shifts(likelihood: Likelihood, usual: Predicted, fine: Predicted) -
     squares = np.zeros(len(usual.value))
     for family, rows in likelihood.study.rows_by_family():
         own = rows & (likelihood.terms.role == DENSITY)
-        squares[own] = family.residual(fine.value[own], usual.value[own], usual.scale[own]) ** 2
+        if isinstance(family, Scaled):
+            squares[own] = family.residual(fine.value[own], usual.value[own], usual.scale[own]) ** 2
     return np.bincount(likelihood.data.rows.subject, squares)

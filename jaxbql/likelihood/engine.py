@@ -7,8 +7,11 @@ import jax
 import numpy as np
 
 from jaxbql.likelihood.kernels import KernelName, Kernels
-from jaxbql.likelihood.methods import SKIP, Terms
-from jaxbql.likelihood.study import Study
+from jaxbql.likelihood.series import arrange
+from jaxbql.likelihood.study import Bucket, Study
+from jaxbql.likelihood.tracing import Snapshot
+from jaxbql.modeling.supplied import Supplied
+from jaxbql.modeling.terms import CENSORED, SKIP, Terms
 from jaxbql.quadrature.integrand import Traits
 from jaxbql.quadrature.sums import Detail
 from jaxbql.runtime.packing import Table
@@ -75,7 +78,8 @@ def build(study: Study, terms: Terms | None, subjects: np.ndarray | None = None,
     """
     subjects = np.arange(study.data.n_subjects) if subjects is None else subjects
     part, place, empty = np.zeros((3, len(subjects)), int)
-    parts: list[Part] = []
+    tables: list[tuple[Snapshot, dict[str, np.ndarray]]] = []
+    uniforms, censored = 0, np.zeros(len(study.families), bool)
     for bucket in study.buckets:
         which = np.flatnonzero(np.isin(subjects, bucket.subjects))
         if not len(which):
@@ -87,17 +91,41 @@ def build(study: Study, terms: Terms | None, subjects: np.ndarray | None = None,
             padded = Terms(*(field[rows] for field in terms))
             padded = padded._replace(role=np.where(bucket.observed[own], padded.role, SKIP))
             padded = padded if edit is None else edit(padded, rows, which)
-            # A limit that no record has is left out, and with it the code that would use it.
-            arrays |= {
-                name: values
-                for name, values in padded._asdict().items()
-                if np.isfinite(getattr(terms, name)).any() or np.isfinite(values).any()
-            }
+            scoring, needed = _scoring(study, bucket, terms, padded, rows)
+            arrays, uniforms = arrays | scoring, max(uniforms, needed)
             empty[which] = (padded.role == SKIP).all(1)
-        kernels = Kernels(study, bucket.snapshot, {name: values.shape[1:] for name, values in arrays.items()})
-        part[which], place[which] = len(parts), np.arange(len(which))
-        parts.append(Part(kernels, Table(np.column_stack(list(arrays.values())).astype(float, copy=False))))
+            censored_rows = rows[padded.role == CENSORED]
+            censored[study.endpoint[censored_rows]] = True
+        part[which], place[which] = len(tables), np.arange(len(which))
+        tables.append((bucket.snapshot, arrays))
+
+    supplied = [isinstance(family, Supplied) for family in study.families.values()]
+    tailless, parts = frozenset(np.flatnonzero(supplied & ~censored).tolist()), []
+    for snapshot, arrays in tables:
+        kernels = Kernels(study, snapshot, {name: each.shape[1:] for name, each in arrays.items()}, uniforms, tailless)
+        columns = [each.reshape(len(each), each[0].size) for each in arrays.values()]
+        parts.append(Part(kernels, Table(np.concatenate(columns, axis=1, dtype=float))))
     return Engine(parts, part, place, study.keys[subjects], empty.astype(bool))
+
+
+def _scoring(
+    study: Study, bucket: Bucket, terms: Terms, own: Terms, rows: np.ndarray
+) -> tuple[dict[str, np.ndarray], int]:
+    """The arrays that score copies with their `own` terms on these rows, and the uniforms that one of them may need.
+
+    They leave out what no record uses, and with it that code. What the study's `terms` use stays, so that edited copies
+    share its kernels.
+    """
+    arrays = {
+        name: values
+        for name, values in own._asdict().items()
+        if np.isfinite(getattr(terms, name)).any() or np.isfinite(values).any()
+    }
+    if not study.series:
+        return arrays, 0
+    roles = np.vstack([own.role, np.where(bucket.observed, terms.role[bucket.rows], SKIP)])
+    layout, uniforms = arrange(study.series, study.data, np.vstack([rows, bucket.rows]), roles)
+    return arrays | take(layout, slice(len(rows))), uniforms
 
 
 def join(engines: Sequence[Engine]) -> Engine:

@@ -15,11 +15,11 @@ from jaxbql.data.sources import Source
 from jaxbql.errors import ModelError
 from jaxbql.likelihood import batching, methods
 from jaxbql.likelihood.engine import Engine, build
-from jaxbql.likelihood.methods import Terms
 from jaxbql.likelihood.nearby import Nearby
-from jaxbql.likelihood.prediction import kernel_vector, refuse_undosed
+from jaxbql.likelihood.prediction import kernel_vector, refuse_correlations, refuse_start
 from jaxbql.likelihood.study import Study
 from jaxbql.modeling.model import Model
+from jaxbql.modeling.terms import Terms
 from jaxbql.quadrature import rules
 from jaxbql.quadrature.derivative import Integrals, derivatives
 from jaxbql.quadrature.sites import Placement
@@ -51,14 +51,16 @@ class Likelihood:
         self, model: Model, data: Source | Data, method: str = "m3", integration: rules.Rule | None = None
     ) -> None:
         self._bind(Study(model, read_data(data)), method, integration)
-        refuse_undosed(self.study, self.terms)
+        refuse_start(self.study, self.terms)
 
     def _bind(self, study: Study, method: str, integration: rules.Rule | None) -> None:
         self.study, self.model, self.method = study, study.model, methods.canonical(method)
-        self.integration = rules.resolve(integration, study.effects)
         self.refined = integration is None  # whether `near` and `fit` choose each subject's rule
         self.terms: Terms = study.terms(self.method)
         self.engine: Engine = build(study, self.terms)
+        self.integration = rules.resolve(integration, study.effects, self.engine.parts[0].kernels.uniforms)
+        # Without random effects, only correlated censored records leave anything to integrate.
+        self.integrates = bool(study.effects or self.engine.parts[0].kernels.uniforms)
         self.scored = np.flatnonzero(~self.engine.empty)  # the subjects that have something to score
         self.nearby: Nearby | None = None
 
@@ -96,7 +98,9 @@ class Likelihood:
         """
         if is_traced(self._natural(params)):
             raise ModelError("near() needs plain numbers. Call it outside jax.jit or grad, and pass its result in.")
-        placed = self.with_nearby(Nearby(kernel_vector(self.model, params)))
+        x = kernel_vector(self.model, params)
+        refuse_correlations(self.study, x)
+        placed = self.with_nearby(Nearby(x))
         placed.integrals  # noqa: B018 - places the nodes now
         return placed
 
@@ -126,7 +130,7 @@ class Likelihood:
         """How far -2 x the value may be from the exact one, at the parameters given to `near`; None without those."""
         if self.nearby is None:
             return None
-        if not self.study.effects or not len(self.scored):
+        if not self.integrates or not len(self.scored):
             return 0.0
         return self.nearby.error_of(self.integrals) if self.nearby.error is None else self.nearby.error
 
@@ -139,8 +143,8 @@ class Likelihood:
 
     def scores(self, params: Params) -> dict[str, Array]:
         """Each subject's derivative by each parameter, on the natural scale."""
-        by_natural = self._expand(params, 1) @ _jacobian(self._form, self._natural(params))
-        return dict(zip(self.model.parameters, self._for_everyone(by_natural).T, strict=True))
+        by_natural = _pulled_back(self._form, self._natural(params)[None], self._expand(params, 1))
+        return self.model.named(self._for_everyone(by_natural))
 
     def dropped_scores(self, params: Params) -> dict[str, Array]:
         """The M3 score minus the omission score: the derivative of log P(BQL records | the subject's others)."""
@@ -152,13 +156,12 @@ class Likelihood:
         natural, integrals, n = self._natural(params, batched=True), self.integrals, len(self.integrals.subjects)
         if is_traced(natural) or is_traced(integrals.subjects) or not n:
             one = jax.value_and_grad(self) if grad else self
-            return jax.lax.map(lambda row: one(dict(zip(self.model.parameters, row, strict=True))), natural)
+            return jax.lax.map(lambda row: one(self.model.named(row)), natural)
         x = np.asarray(jax.vmap(partial(_to_kernel, self._form))(natural))
         totals = batching.totals(self.engine, integrals, x, int(grad))
         if not grad:
             return totals[0]
-        gradients = jnp.einsum("mx,mxp->pm", totals[1], jax.vmap(partial(_jacobian, self._form))(natural))
-        return totals[0], dict(zip(self.model.parameters, gradients, strict=True))
+        return totals[0], self.model.named(_pulled_back(self._form, natural, totals[1]))
 
     def _expand(self, params: Params, order: int) -> Array:
         """The scored subjects' values, or their derivatives by x."""
@@ -171,16 +174,13 @@ class Likelihood:
         return jnp.zeros((len(self.engine.keys), *values.shape[1:])).at[self.integrals.subjects].set(values)
 
     def _natural(self, params: Params, *, batched: bool = False) -> AnyArray:
-        values = self.model.complete(params)
-        xp = jnp if any(map(is_traced, values)) else np
-        values = [xp.asarray(value, dtype=float) for value in values]
-        shapes = {value.shape for value in values} - {()}
-        if len(shapes) != batched or any(len(shape) != 1 for shape in shapes):
-            wanted = "scalars; lik.batch takes arrays"
+        natural = self.model.complete(params)
+        if natural.ndim != 1 + batched:
+            wanted = "scalars, or arrays as declared; lik.batch takes a further axis"
             if batched:
                 wanted = "scalars, or arrays of one length with at least one array"
-            raise ModelError(f"The parameters have shapes {sorted(shapes) or '()'}, but must be {wanted}.")
-        return xp.stack(xp.broadcast_arrays(*values), axis=-1) if values else np.zeros(0)
+            raise ModelError(f"The parameters have shapes {[natural.shape[:-1]]}, but must be {wanted}.")
+        return natural
 
     @cached_property
     def _both(self) -> list["Likelihood"]:
@@ -190,7 +190,7 @@ class Likelihood:
     def _form(self) -> _Form:
         held = tuple((name, p.lower, p.upper, p.init if p.fixed else None) for name, p in self.model.parameters.items())
         blocks = tuple((block.names, tuple(block.pairs())) for block in self.model.effects)
-        return _Form((held, blocks), self.method, self.model)
+        return _Form((held, blocks, tuple(self.model.shapes.items())), self.method, self.model)
 
     def tree_flatten(self) -> tuple[tuple[Integrals], _Form]:
         return (self.integrals,), replace(self._form, source=vars(self).get("_source", self))
@@ -225,7 +225,7 @@ class Likelihood:
     def __repr__(self) -> str:
         if "_source" in vars(self):
             return f"Likelihood of {self.model.name}: {self.method}"
-        rule = "rules refined by subject" if self.nearby and self.refined and self.study.effects else self.integration
+        rule = "rules refined by subject" if self.nearby and self.refined and self.integrates else self.integration
         return f"Likelihood of {self.model.name} on {self.data.source}: {self.method}, {rule}"
 
 
@@ -234,7 +234,14 @@ def _to_kernel(form: _Form, natural: Array) -> Array:
     """x, which is NaN outside the parameters' bounds."""
     lower, upper = np.array([(p.lower, p.upper) for p in form.model.parameters.values()]).reshape(-1, 2).T
     allowed = ((lower <= natural) & (natural <= upper)).all()
-    return form.model.space.for_kernel(list(natural)) * jnp.where(allowed, 1.0, jnp.nan)
+    return form.model.space.for_kernel(natural) * jnp.where(allowed, 1.0, jnp.nan)
 
 
-_jacobian = jax.jit(jax.jacfwd(_to_kernel, 1), static_argnums=0)
+@partial(jax.jit, static_argnums=0)
+def _pulled_back(form: _Form, natural: Array, scores: Array) -> Array:
+    """Each row of `scores` by x, as a score by the natural parameters, of which there is one row or as many."""
+
+    def one(natural: Array, score: Array) -> Array:
+        return jax.vjp(partial(_to_kernel, form), natural)[1](score)[0]
+
+    return jax.vmap(one)(jnp.broadcast_to(natural, scores.shape), scores)

@@ -1,14 +1,11 @@
 """BQL methods. Each is a small rule that says what every record contributes."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from jaxbql.data import Data
 from jaxbql.errors import DataError, ModelError
-from jaxbql.runtime.staging import AnyArray
+from jaxbql.modeling.terms import CENSORED, DENSITY, SKIP, Terms
 
-SKIP, DENSITY, CENSORED = 0, 1, 2
 NO_DRUG = -1e300  # a simulated log of zero, which is below any limit
 TRUNCATING = ("m2", "m4-beal")  # these change the law of every record; the others only how a BQL record counts
 _IF_LOGGED = "if the values are logarithms, say so with read_data(..., logged=10) or logged='e'"
@@ -22,16 +19,6 @@ DESCRIPTIONS = {
     "m6": "the first BQL record of a run is replaced by half the limit, and the rest are omitted",
     "m7": "BQL records are replaced by zero",
 }
-
-
-class Terms(NamedTuple):
-    """What each record contributes: its density at `near`, or its probability between `near` and `far`."""
-
-    role: AnyArray  # SKIP, DENSITY or CENSORED
-    near: AnyArray
-    side: AnyArray  # 1 if a censored value lies below `near`, -1 if above
-    far: AnyArray  # infinite where the interval is open
-    floor: AnyArray  # the record is conditioned on lying above this; -inf if it is not
 
 
 def canonical(method: object) -> str:
@@ -98,14 +85,15 @@ def record_terms(data: Data, method: str, logged: np.ndarray) -> Terms:
     return Terms(role, near, np.where(above, -1.0, 1.0), far, floor)
 
 
-def terms_for_values(data: Data, method: str, terms: Terms, values: np.ndarray) -> Terms:
+def terms_for_values(data: Data, method: str, terms: Terms, values: np.ndarray, scaled: np.ndarray) -> Terms:
     """Terms (studies, rows) for new `values` on the records that `terms` scores, as `method` takes them to arise.
 
-    A method that omits or replaces BQL records treats what is left as never censored from below.
+    A method that omits or replaces BQL records treats what is left as never censored from below. `scaled` marks
+    the rows whose law is no `Distribution`.
     """
     lloq, uloq = data.assay_limits()
     below, above = (values < lloq) & (method in ("m3", "m4-beal")), values > uloq
-    certain = (values == 0) | (values == NO_DRUG)  # such a value has no spread, and so no score
+    certain = scaled & ((values == 0) | (values == NO_DRUG))  # such a value has no spread, and so no score
     role = np.where(below | above, CENSORED, np.where(certain, SKIP, DENSITY)) * (terms.role != SKIP)
     near = np.where(below, lloq, np.where(above, uloq, np.where(role == SKIP, 1.0, values)))
     far = np.where(above, np.inf, np.where(below, terms.floor, -np.inf))

@@ -15,12 +15,14 @@ from jaxbql.errors import DataError, ModelError
 from jaxbql.likelihood.across import interpolates, refuse_crossing
 from jaxbql.likelihood.covariates import covariate, endpoint_labels, occasions
 from jaxbql.likelihood.exponentiated import is_exponentiated
-from jaxbql.likelihood.methods import Terms, record_terms, refuse_rows
+from jaxbql.likelihood.methods import TRUNCATING, record_terms, refuse_rows
 from jaxbql.likelihood.mismatches import refuse_mismatches
-from jaxbql.likelihood.tracing import Column, Setting, Snapshot, snapshot
-from jaxbql.modeling.laws import Family
+from jaxbql.likelihood.series import Series, numbered
+from jaxbql.likelihood.tracing import Column, Link, Setting, Snapshot, snapshot
 from jaxbql.modeling.model import Model
+from jaxbql.modeling.scaled import Scaled
 from jaxbql.modeling.subject import NeedsEveryRow
+from jaxbql.modeling.terms import CENSORED, Family, Terms
 from jaxbql.pk.knots import BY_PERIOD
 from jaxbql.pk.schedule import build_schedule, periods
 from jaxbql.runtime.jaxprs import among, dependents
@@ -70,7 +72,14 @@ class Study:
         refuse_mismatches(model.name, data, self.snapshot)
         self.families = self.snapshot.families
         self.endpoint = self._endpoints()
-        self.logged = np.array([family.logged for family in self.families.values()])[self.endpoint]
+        self.logged, self.has_tails = self._rows_where("logged"), self._rows_where("has_tails")
+        self.has_mean, self.discrete = self._rows_where("has_mean"), self._rows_where("discrete")
+        self.scaled = np.array([isinstance(family, Scaled) for family in self.families.values()])[self.endpoint]
+        self.series = [self._series(link) for link in self.snapshot.links]
+
+    def _rows_where(self, trait: str) -> np.ndarray:
+        """Whether each row's family has it."""
+        return np.array([getattr(family, trait) for family in self.families.values()])[self.endpoint]
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -94,7 +103,33 @@ class Study:
     def terms(self, method: str) -> Terms:
         if not (self.data.rows.cens.any() or np.isfinite(self.data.rows.dv).any()):
             raise DataError(f"{self.data.source} has no values to score. Add a DV column, or name it with dv=.")
-        return record_terms(self.data, method, self.logged)
+        observed = self.data.rows.evid == 0
+        if method in TRUNCATING:
+            self._refuse_truncating(method, observed)
+        terms = record_terms(self.data, method, self.logged)
+        problem = (
+            f"this record is censored, but the Distribution that {self.model.name}() gives it has no CDF that JAX can "
+            'differentiate. Give it log_cdf and log_survival, or cdf; or omit BQL records with method="m4-omit".'
+        )
+        refuse_rows(self.data, (terms.role == CENSORED) & ~self.has_tails, problem, ModelError)
+        return terms
+
+    def _refuse_truncating(self, method: str, observed: np.ndarray) -> None:
+        start = f"{method} conditions each record by itself on lying above a limit"
+        problem = (
+            f"{start}, which does not define a joint law for correlated records. Use m3, or remove the correlation."
+        )
+        for series in self.series:
+            refuse_rows(self.data, series.number >= 0, problem, ModelError)
+        problem = f"{start}, which a Distribution must do itself. Use a truncated distribution, with m3 or m4-omit."
+        refuse_rows(self.data, observed & ~self.scaled, problem, ModelError)
+
+    def _series(self, link: Link) -> Series:
+        places, rows = np.full(len(self.families), -1), self.data.rows
+        places[list(link.endpoints)] = link.places
+        by_compartment = Column("CMT", first=False) in self.snapshot.columns
+        measured = numbered(rows.dvid, rows.cmt) if by_compartment else rows.dvid
+        return Series.of(self.data, self.model.name, link.pattern, places[self.endpoint], measured)
 
     def rows_by_family(self) -> list[tuple[Family, np.ndarray]]:
         return [(family, self.endpoint == k) for k, family in enumerate(self.families.values())]
@@ -117,7 +152,8 @@ class Study:
         return {name for name, var in effects if is_exponentiated(self.snapshot.traced.jaxpr, var)}
 
     def _theta_where(self, test: Callable[[Var], bool]) -> set[str]:
-        return {name for name, var in zip(self.model.theta, self.snapshot.inputs.theta, strict=True) if test(var)}
+        declared = zip(self.model.shapes, self.snapshot.inputs.theta, strict=True)
+        return set(self.model.require(name for name, var in declared if test(var)))
 
     @cached_property
     def exponentiated_theta(self) -> set[str]:
@@ -126,8 +162,9 @@ class Study:
     @cached_property
     def structural(self) -> set[str]:
         """The parameters on which a prediction depends, as opposed to its residual error alone."""
-        jaxpr = self.snapshot.traced.jaxpr
-        return self._theta_where(lambda var: among(jaxpr.outvars[::2], dependents(jaxpr, [var])))
+        laws = zip(self.families.values(), self.snapshot.outputs.laws, strict=True)
+        located = [part for family, parts in laws for part in (parts[:1] if isinstance(family, Scaled) else parts)]
+        return self._theta_where(lambda var: among(located, dependents(self.snapshot.traced.jaxpr, [var])))
 
     @cached_property
     def beside_effects(self) -> set[str]:

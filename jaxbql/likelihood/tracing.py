@@ -6,7 +6,7 @@ helper is seen by the next one.
 
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,13 +17,16 @@ from jax.extend.core import ClosedJaxpr, Var
 
 from jaxbql.errors import ModelError
 from jaxbql.likelihood.typical import TypicalValues
-from jaxbql.modeling.laws import Family, Law
+from jaxbql.modeling.correlations import Decay, Pattern
+from jaxbql.modeling.laws import Law
 from jaxbql.modeling.model import Model
 from jaxbql.modeling.subject import Subject, Usage
+from jaxbql.modeling.supplied import Supplied
+from jaxbql.modeling.terms import Family
 from jaxbql.pk.schedule import Dosing, Schedule
 from jaxbql.runtime.fingerprint import fingerprint
-from jaxbql.runtime.jaxprs import has_loop, shape_of
-from jaxbql.runtime.staging import AnyArray, Tree
+from jaxbql.runtime.jaxprs import among, array_type, dependents, evaluate, has_loop, needed_for, shape_of
+from jaxbql.runtime.staging import AnyArray, Tree, is_traced
 
 ACROSS_RECORDS = (
     "A model sees one subject's rows, padded to a common length, so each record's value must come from that record "
@@ -77,13 +80,30 @@ class _Inputs(NamedTuple):
     slots: Tree  # a scalar and an array for each column, since a trace's inputs are fixed before the model asks for any
 
 
+class Outputs(NamedTuple):
+    """Arrays, or the trace's variables for them."""
+
+    laws: list[list[AnyArray]]  # each endpoint's parts
+    correlations: list[AnyArray]  # each link's values
+
+
+class Link(NamedTuple):
+    """A correlation among the records of these endpoints, which are places in `families`."""
+
+    pattern: Pattern
+    endpoints: tuple[int, ...]
+    places: tuple[int, ...]  # of each in the pattern
+
+
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """What the model computes for one subject."""
 
     traced: ClosedJaxpr
     inputs: _Inputs  # its variables
+    outputs: Outputs  # likewise
     families: dict[int | None, Family]  # by DVID; None stands for every record
+    links: list[Link]
     columns: dict[Column, bool]  # the columns that it reads, and whether each varies in time
     usage: Usage
     key: Hashable  # determines the computation; None if it holds Python code that a key cannot see
@@ -101,21 +121,18 @@ class Snapshot:
         pairs = zip(self.columns.items(), self.inputs.slots, strict=False)
         return {column: slot[varying] for (column, varying), slot in pairs}
 
-    def given(
-        self, theta: list[Array], eta: list[Array], time: Array, columns: list[Array], doses: Tree
-    ) -> dict[Var, AnyArray]:
-        """A value for each of the trace's inputs. `columns` are in the order of `self.columns`."""
-        given: dict[Var, AnyArray] = {var: np.zeros(shape_of(var)) for var in self.traced.jaxpr.invars}
+    def given(self, eta: list[Array], time: Array, columns: list[Array], doses: Tree) -> dict[Var, AnyArray]:
+        """A value for each of the trace's inputs but theta. `columns` are in the order of `self.columns`."""
+        given = dict(zip([*self.inputs.eta, self.inputs.time], [*eta, time], strict=True))
         given.update(zip(self.column_variables.values(), columns, strict=True))
-        given.update(zip(*map(jax.tree.leaves, (self.inputs[:3], (theta, eta, time))), strict=True))
         if self.usage.dosed:
             given.update(zip(*map(jax.tree.leaves, (self.inputs.doses, doses)), strict=True))
         return given
 
-    def evaluate(self, given: Mapping[Var, AnyArray]) -> list[tuple[Array, Array]]:
-        """Each endpoint's prediction and variance."""
-        results = jax.core.eval_jaxpr(self.traced.jaxpr, self.traced.consts, *given.values())
-        return list(zip(map(jax.numpy.asarray, results[::2]), map(jax.numpy.asarray, results[1::2]), strict=True))
+    def evaluate(self, given: Mapping[Var, AnyArray], wanted: Tree) -> Tree:
+        """The arrays for a tree of the trace's variables."""
+        variables, tree = jax.tree.flatten(wanted)
+        return jax.tree.unflatten(tree, map(jax.numpy.asarray, evaluate(self.traced, given, variables)))
 
 
 def snapshot(model: Model, shape: tuple[int, int], setting: Setting) -> Snapshot:
@@ -124,9 +141,10 @@ def snapshot(model: Model, shape: tuple[int, int], setting: Setting) -> Snapshot
     effects = {name: by_record if block.per else _SCALAR for block in model.effects for name in block.names}
     columns: dict[Column, bool] = {}
     families: dict[int | None, Family] = {}
+    links: list[Link] = []
     schedule, usage = setting.schedule, Usage()
 
-    def run(inputs: _Inputs) -> list[tuple[Array, Array]]:
+    def run(inputs: _Inputs) -> Outputs:
         def column(name: str, *, first: bool = False) -> Array:
             key = Column(name.upper(), first)
             if key not in columns:
@@ -138,31 +156,85 @@ def snapshot(model: Model, shape: tuple[int, int], setting: Setting) -> Snapshot
             return Dosing(schedule.features, *inputs.doses)
 
         result = model.function(
-            Declared(dict(zip(model.theta, inputs.theta, strict=True)), model.name, "theta"),
+            Declared(dict(zip(model.shapes, inputs.theta, strict=True)), model.name, "theta"),
             Declared(dict(zip(effects, inputs.eta, strict=True)), model.name, "eta"),
             Subject(inputs.time, column, dosing, every_row=setting.every_row, fine=setting.fine, usage=usage),
         )
-        laws = _laws(model, result, shape[0], setting.endpoints)
-        families.update({dvid: law.family for dvid, law in laws.items()})
-        return [(law.prediction, law.variance) for law in laws.values()]
+        laws = _laws(model, result, setting.endpoints)
+        try:
+            split = [law.split(shape[0]) for law in laws.values()]
+        except ModelError as error:
+            raise ModelError(f"{model.name}() {error}") from None
+        families.update(zip(laws, (family for family, _ in split), strict=True))
+        found = _links(list(laws.values()))
+        links.extend(link for link, _ in found)
+        return Outputs([parts for _, parts in split], [values for _, values in found])
 
     doses = (dict.fromkeys(schedule.per_record, by_record), dict.fromkeys(schedule.per_event, by_event), by_event)
     slots = [(_SCALAR, by_record)] * setting.slots
-    shapes = _Inputs([_SCALAR] * len(model.theta), list(effects.values()), by_record, doses, slots)
+    theta = [jax.ShapeDtypeStruct(each, np.float64) for each in model.shapes.values()]
+    shapes = _Inputs(theta, list(effects.values()), by_record, doses, slots)
     try:
-        traced = jax.make_jaxpr(run)(shapes)
+        traced, returned = jax.make_jaxpr(run, return_shape=True)(shapes)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, IndexError) as error:
         if (advice := _advice(model, error)) is None:
             raise
         raise ModelError(advice) from None
-    copies = [const.copy() if isinstance(const, np.ndarray) else const for const in traced.consts]
-    traced, digest = traced.replace(consts=copies), fingerprint(traced)
-    key = digest and (digest, repr(families), tuple(columns.items()), schedule.features, setting.every_row)
+    if any(map(is_traced, traced.consts)):
+        raise ModelError(
+            f"{model.name}() closes over an array that JAX is tracing, as under jax.grad or jax.jit. Declare it as a "
+            'parameter, with theta=dict(w=Real(array)), and differentiate the likelihood by params["w"].'
+        )
+    traced = traced.replace(
+        consts=[const.copy() if isinstance(const, np.ndarray) else const for const in traced.consts]
+    )
     inputs = jax.tree.unflatten(jax.tree.structure(shapes), traced.jaxpr.invars)
-    return Snapshot(traced, inputs, families, columns, usage, key)
+    outputs = jax.tree.unflatten(jax.tree.structure(returned), traced.jaxpr.outvars)
+    if among(outputs.correlations, dependents(traced.jaxpr, inputs.eta)):
+        raise ModelError(
+            f"{model.name}() gives a correlation a random effect. Let it depend on theta and columns alone."
+        )
+    if any(isinstance(family, Supplied) for family in families.values()):
+        traced = _without_checks(traced)
+        for (dvid, family), parts in zip(families.items(), outputs.laws, strict=True):
+            families[dvid] = _with_roles(family, parts, traced, inputs) if isinstance(family, Supplied) else family
+    seen = all(family.digest for family in families.values() if isinstance(family, Supplied))
+    digest = fingerprint(traced) if seen else None
+    key = digest and (digest, repr((families, links)), tuple(columns.items()), schedule.features, setting.every_row)
+    return Snapshot(traced, inputs, outputs, families, links, columns, usage, key)
 
 
-def _laws(model: Model, result: Any, records: int, endpoints: tuple[str, ...]) -> dict[int | None, Law]:
+def _without_checks(traced: ClosedJaxpr) -> ClosedJaxpr:
+    """A distribution may compare its parameters with their bounds and drop the result, which would look like a jump."""
+    jaxpr = traced.jaxpr
+    marks = [equation.outvars[0] for equation in jaxpr.eqns if equation.primitive.name == "name"]
+    return ClosedJaxpr(jaxpr.replace(eqns=needed_for(jaxpr, [*jaxpr.outvars, *marks])), traced.consts)
+
+
+def _with_roles(family: Supplied, parts: list[Var], traced: ClosedJaxpr, inputs: _Inputs) -> Supplied:
+    moving = dependents(traced.jaxpr, [*inputs.theta, *inputs.eta])
+    by_record = dependents(traced.jaxpr, filter(shape_of, jax.tree.leaves(inputs._replace(theta=[]))))
+    axes = [[axis for axis, size in enumerate(shape_of(part)) if size == family.records] for part in parts]
+    return replace(
+        family,
+        moving=tuple(among([part], moving) and array_type(part).dtype.kind == "f" for part in parts),
+        by_record=tuple(among([part], by_record) and own == [0] for part, own in zip(parts, axes, strict=True)),
+    )
+
+
+def _links(laws: list[Law]) -> list[tuple[Link, Array]]:
+    """Each correlation, with its values. A `Serial` ties one endpoint, even if its law serves for several."""
+    found: dict[Hashable, tuple[Link, Array]] = {}
+    for endpoint, law in enumerate(laws):
+        if law.corr is not None:
+            pattern, values, place = law.corr
+            key = (id(values), endpoint if isinstance(pattern, Decay) else None)
+            link = found.get(key, (Link(pattern, (), ()),))[0]
+            found[key] = Link(pattern, (*link.endpoints, endpoint), (*link.places, place)), values
+    return list(found.values())
+
+
+def _laws(model: Model, result: Any, endpoints: tuple[str, ...]) -> dict[int | None, Law]:
     keyed = isinstance(result, Mapping) and result and all(isinstance(key, int | np.integer | str) for key in result)
     laws: dict[Any, Any] = {None: result}
     if keyed:
@@ -171,14 +243,8 @@ def _laws(model: Model, result: Any, records: int, endpoints: tuple[str, ...]) -
         if not isinstance(law, Law):
             raise ModelError(
                 f"{model.name}() must return a law such as Normal(prediction, add=theta.add), or a dict of laws keyed "
-                "by the values of DVID."
+                "by the values of DVID. Wrap another library's distribution in Distribution(...)."
             )
-        for part in (law.prediction, law.variance):
-            if part.shape not in ((), (records,)):
-                raise ModelError(
-                    f"{model.name}() returns a law of shape {part.shape}. Its prediction and scale must each be a "
-                    f"scalar or have the shape of subject.time, here ({records},)."
-                )
     return laws
 
 

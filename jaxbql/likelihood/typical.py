@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jaxbql.runtime.jaxprs import among, bind, dependents, is_own
+from jaxbql.runtime.jaxprs import among, dependents, evaluate, is_own
 from jaxbql.runtime.staging import AnyArray
 
 _UNCHANGED = {"neg", "convert_element_type", "broadcast_in_dim", "copy"}
@@ -75,19 +75,10 @@ class TypicalValues:
         }
 
     def _linear_parts(self, given: Mapping[Var, AnyArray]) -> dict[Var, Array]:
-        """a + b eta for each, from just the equations that lead to it."""
-        jaxpr, needed, wanted = self._traced.jaxpr, [], {found.variable for found in self._found.values()}
-        for equation in reversed(jaxpr.eqns):
-            if among(equation.outvars, wanted):
-                needed.append(equation)
-                wanted.update(atom for atom in equation.invars if isinstance(atom, Var))
-        known = dict(zip(jaxpr.constvars, self._traced.consts, strict=True)) | dict(given)
-        for equation in reversed(needed):
-            inputs = [atom.val if isinstance(atom, Literal) else known[atom] for atom in equation.invars]
-            known.update(zip(equation.outvars, bind(equation, *inputs), strict=True))
-
+        """a + b eta for each."""
         parts = {}
-        for effect, (variable, exponential) in self._found.items():
-            value = jnp.ravel(known[variable])[0]
+        values = evaluate(self._traced, given, self.variables)
+        for (effect, (_, exponential)), array in zip(self._found.items(), values, strict=True):
+            value = jnp.ravel(array)[0]
             parts[effect] = jnp.log(jnp.abs(jnp.where(value == 0, 1.0, value))) if exponential else value
         return parts

@@ -3,32 +3,55 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxbql.errors import ModelError
 
+Numbers: TypeAlias = Any  # a number, or a list or array of them
+
+
+def entry_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """As in w[0,1], with the last index running fastest. A scalar keeps its name."""
+    return [f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(shape)] if shape else [name]
+
 
 @dataclass(frozen=True, init=False)
 class Real:
-    """A population parameter that starts at `init` and stays between its bounds, or stays at `init` if `fixed`."""
+    """A population parameter that starts at `init` and stays between its bounds, or stays at `init` if `fixed`.
 
-    init: float
-    lower: float
-    upper: float
+    Given an array, it is an array of parameters. Each bound is then one number, or an array too.
+    """
+
+    init: Any  # this and the bounds are floats, or arrays of one shape
+    lower: Any
+    upper: Any
     fixed: bool
 
     def __init__(
-        self, init: float, lower: float | None = None, upper: float | None = None, *, fixed: bool = False
+        self, init: Numbers, lower: Numbers | None = None, upper: Numbers | None = None, *, fixed: bool = False
     ) -> None:
+        given = init, -math.inf if lower is None else lower, math.inf if upper is None else upper
         try:
-            bounds = float(-math.inf if lower is None else lower), float(math.inf if upper is None else upper)
-            vars(self).update(init=float(init), lower=bounds[0], upper=bounds[1], fixed=bool(fixed))
+            if init is None or not np.size(init):
+                raise ValueError("there is no value")
+            arrays = [np.broadcast_to(np.array(each, float), np.shape(init)) for each in given]
         except (TypeError, ValueError) as error:
-            raise ModelError(f"A parameter's value and bounds must be single numbers: {error}") from None
+            raise ModelError(f"A parameter's value and bounds must be numbers, or arrays alike: {error}") from None
+        init, lower, upper = (array if array.ndim else float(array) for array in arrays)
+        vars(self).update(init=init, lower=lower, upper=upper, fixed=bool(fixed))
+
+    def entries(self, name: str) -> dict[str, "Real"]:
+        """One scalar parameter for each entry, by the name that tables give it."""
+        each = zip(*map(np.ravel, (self.init, self.lower, self.upper)), strict=True)
+        scalars = (Real(*numbers, fixed=self.fixed) for numbers in each)
+        return dict(zip(entry_names(name, np.shape(self.init)), scalars, strict=True))
 
     def check(self, name: str) -> None:
+        if np.ndim(self.init):
+            raise ModelError(f"{name} is given an array, but is a single number. Only theta can hold arrays.")
         inside = self.lower <= self.init <= self.upper if self.fixed else self.lower < self.init < self.upper
         if not (inside and math.isfinite(self.init)):
             raise ModelError(
@@ -40,7 +63,7 @@ class Real:
 class Positive(Real):
     """A population parameter above zero, estimated on the log scale."""
 
-    def __init__(self, init: float, upper: float | None = None, *, fixed: bool = False) -> None:
+    def __init__(self, init: Numbers, upper: Numbers | None = None, *, fixed: bool = False) -> None:
         super().__init__(init, 0.0, upper, fixed=fixed)
 
 

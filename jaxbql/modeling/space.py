@@ -5,7 +5,7 @@ what kernels read: theta, then each block's Cholesky factor, so that eta = L u w
 on NumPy arrays (complex ones too) and on JAX tracers, with any leading axes.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 
 import jax
@@ -16,8 +16,8 @@ from jaxbql.modeling.parameters import Diagonal, Real
 from jaxbql.runtime.staging import AnyArray
 
 
-def _namespace(values: Iterable[AnyArray]) -> ModuleType:
-    return jnp if any(isinstance(value, jax.Array) for value in values) else np
+def _namespace(array: AnyArray) -> ModuleType:
+    return jnp if isinstance(array, jax.Array) else np
 
 
 class Space:
@@ -30,46 +30,58 @@ class Space:
         # The bound from which each is measured, in which direction, and how far the other bound lies.
         self._origin, self._way = np.where(finite, lower, upper), np.where(finite, 1.0, -1.0)
         self._width = (upper - lower) * (self.sides == 2)
+        fixed = np.array([parameter.fixed for parameter in parameters.values()], bool)
+        self._free_places, self._places = np.flatnonzero(~fixed), np.argsort(np.argsort(fixed, kind="stable"))
+        self._held = np.array([parameter.init for parameter in parameters.values() if parameter.fixed])
+        self.typical = self._free_places < len(theta)  # which free parameters are entries of theta
 
-    def constrain(self, z: AnyArray) -> list[AnyArray]:
-        """Natural values in declaration order."""
-        xp = _namespace([z])
+    def constrain(self, z: AnyArray) -> AnyArray:
+        """Natural values, in declaration order on the last axis."""
+        xp = _namespace(z)
         z = xp.asarray(z)
-        values: dict[str, AnyArray] = {name: parameter.init for name, parameter in self.parameters.items()}
         grown = xp.exp(xp.where(self.sides > 0, z, 0.0))
         between = self._width / (1 + 1 / grown) if self._width.any() else 0.0
         free = self._origin + xp.where(self.sides == 0, z, xp.where(self.sides == 1, self._way * grown, between))
-        values.update(zip(self.free, (free[..., i] for i in range(len(self.free))), strict=True))
+        held = xp.broadcast_to(self._held, z.shape[:-1] + self._held.shape)
+        natural = xp.concatenate([free, held], axis=-1)[..., self._places]
         # So far a free correlation holds its partial correlation, any set of which is positive definite.
+        values = self._of_effects(natural)
         for block in self.effects:
             _cholesky(block, values, xp, partial=self.free)
-        return list(values.values())
+        return self._after_theta(natural, list(values.values()))
 
-    def unconstrain(self, natural: Sequence[AnyArray]) -> AnyArray:
-        xp = _namespace(natural)
-        values = dict(zip(self.parameters, natural, strict=True))
+    def unconstrain(self, natural: AnyArray) -> AnyArray:
+        xp, values = _namespace(natural), self._of_effects(natural)
         for block in self.effects:
             root = _cholesky(block, values, xp)
             for (i, j), name in block.pairs().items():
                 values[name] = root[i][j] / xp.sqrt(1 - sum(entry**2 for entry in root[i][:j]))
-        entries = xp.broadcast_arrays(*(xp.asarray(values[name], dtype=float) for name in self.free))
-        free = xp.stack(entries, axis=-1) if self.free else xp.zeros(0)
+        free = self._after_theta(natural, list(values.values()))[..., self._free_places]
         reach = xp.where(self.sides > 0, self._way * (free - self._origin), 1.0)
         return xp.where(self.sides == 0, free, xp.log(reach / xp.where(self.sides == 2, self._width - reach, 1.0)))
 
-    def for_kernel(self, natural: Sequence[AnyArray]) -> AnyArray:
+    def for_kernel(self, natural: AnyArray) -> AnyArray:
         """x, with one entry a parameter on its last axis."""
-        xp = _namespace(natural)
-        values = dict(zip(self.parameters, natural, strict=True))
-        x = [values[name] for name in self.theta]
+        values, entries = self._of_effects(natural), []
         for block in self.effects:
-            root = _cholesky(block, values, xp)
-            x += [values[f"sd({block.names[i]})"] * root[i][j] for i, j in _entries(block)]
-        return xp.stack(xp.broadcast_arrays(*map(xp.asarray, x)), axis=-1) * 1.0 if x else xp.zeros(0)
+            root = _cholesky(block, values, _namespace(natural))
+            entries += [values[f"sd({block.names[i]})"] * root[i][j] for i, j in _entries(block)]
+        return self._after_theta(natural, entries)
 
-    def etas(self, x: Sequence[AnyArray], u: Sequence[AnyArray], occasions: Sequence[int]) -> dict[str, list[AnyArray]]:
-        """Each random effect's value on each of its block's occasions."""
-        entries, draws = iter(x[len(self.theta) :]), iter(u)
+    def _of_effects(self, natural: AnyArray) -> dict[str, AnyArray]:
+        names = (name for block in self.effects for name in block.parameters)
+        return {name: natural[..., place] for place, name in enumerate(names, len(self.theta))}
+
+    def _after_theta(self, natural: AnyArray, entries: list[AnyArray]) -> AnyArray:
+        """`natural` with these entries in place of the random effects' parameters."""
+        pieces = [natural[..., : len(self.theta)], *(entry[..., None] for entry in entries)]
+        return _namespace(natural).concatenate(pieces, axis=-1)
+
+    def etas(
+        self, factors: Sequence[AnyArray], u: Sequence[AnyArray], occasions: Sequence[int]
+    ) -> dict[str, list[AnyArray]]:
+        """Each random effect's value on each of its block's occasions. `factors` is the part of x after theta."""
+        entries, draws = iter(factors), iter(u)
         result: dict[str, list[AnyArray]] = {name: [] for block in self.effects for name in block.names}
         for block, count in zip(self.effects, occasions, strict=True):
             root = {at: next(entries) for at in _entries(block)}

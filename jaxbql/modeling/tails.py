@@ -12,6 +12,7 @@ from jax import Array
 from jaxbql.runtime.fusion import apart
 
 _LOG_ROOT_TAU = math.log(2 * math.pi) / 2
+_MEDIAN_T = math.sqrt(2 * math.log(2))
 _SMALL_TAIL = 1e-4  # below this, log(1 - tail) loses digits, and four terms of its series are exact to rounding
 # (a + 4) (pdf(a) / cdf(-a) - a) as a polynomial in (4 - a) / (4 + a), highest power first: a Chebyshev fit on
 # a >= 0, good to 1e-15. Fitting the excess over a, not the ratio, spares the derivatives any cancellation.
@@ -88,6 +89,34 @@ def _normal_log_cdf(z: Array) -> Array:
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     value, slope = _normal_tail(*primals)
     return value, slope * tangents[0]
+
+
+@functools.cache
+def _quantile_series() -> np.ndarray:
+    """The polynomial of `normal_quantile`, highest power first. It is good to 1e-10."""
+    from scipy import special
+
+    def excess(argument: np.ndarray) -> np.ndarray:
+        t = _MEDIAN_T * (2 / (argument + 1)) ** 2
+        return t * (t + special.ndtri_exp(-t * t / 2)) - np.log(t)
+
+    argument = np.polynomial.chebyshev.chebpts1(200)
+    fit = np.polynomial.chebyshev.chebfit(argument, excess(argument), 16, w=(argument + 1) ** 2)
+    return np.polynomial.chebyshev.cheb2poly(fit)[::-1]
+
+
+@jax.custom_jvp
+def normal_quantile(log_chance: Array) -> Array:
+    """The z whose log CDF is given. For the smaller tail's t = sqrt(-2 log p), |z| = t - (log t + polynomial) / t."""
+    left = log_chance < -math.log(2)
+    t = jnp.sqrt(-2 * jnp.where(left, log_chance, jnp.log(jnp.maximum(-jnp.expm1(log_chance), 1e-300))))
+    argument, excess = 2 * jnp.sqrt(_MEDIAN_T / t) - 1, jnp.zeros_like(t)
+    for coefficient in _quantile_series():
+        excess = excess * argument + coefficient
+    return jnp.where(left, -1.0, 1.0) * (t * t - jnp.log(t) - excess) / t
+
+
+normal_quantile.defjvps(lambda tangent, z, log_chance: jnp.exp(log_chance - StandardNormal().log_pdf(z)) * tangent)
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def integrate(
     root = np.full((d, d), -1)
     root[lower] = np.arange(len(lower[0]))
 
-    def conditional(x: list[Array], u: list[Array], data: list[Array]) -> Array:
+    def conditional(x: list[Array], u: list[Array], data: list[Array], uniforms: object) -> Array:
         factor, *captured = jnp.split(jnp.stack(x), ends)
         consts = fixed | dict(zip(places, data, strict=True))
         for (i, kind), piece in zip(kinds.items(), captured, strict=True):

@@ -68,7 +68,7 @@ def evaluate(
         value, slopes = choose(beyond, (value, slopes), _corrected(anchor, x, value, slopes))
         serves = (misfit < anchor.misfit + _MOST_MISFIT) & (move < _MOST_MOVE)
         serves &= xp.abs(value - anchor.value) < _MOST_CHANGE
-    sds = np.diagonal(engine.traits.root)
+    sds = np.setdiff1d(np.diagonal(engine.traits.root), -1)
     serves &= (xp.abs(x[:, sds]) <= _MOST_WIDENING * xp.abs(anchor.x[:, sds])).all(1)
     return Evaluation(value, slopes, misfit, ~serves)
 

@@ -6,6 +6,7 @@ lattice converges much faster than Sobol points do.
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -17,13 +18,19 @@ from jaxbql.runtime.lanes import map_last
 from jaxbql.runtime.staging import AnyArray
 
 _EDGE = 1e-15  # keeps a point off the cube's faces, where its image is infinite
+_UNIFORM_WEIGHT, _FIRST_UNIFORMS = 0.1, 8  # the share of the variance that each is taken to have, less for later ones
+
+
+class Dimensions(NamedTuple):
+    effects: int
+    uniforms: int = 0  # further ones, which stay in the unit cube
 
 
 class Lattice(NamedTuple):
     """The points i x generator, modulo 1, for i below `points`. With no points it stands for the rule's grid."""
 
     points: AnyArray
-    generator: AnyArray  # (d,)
+    generator: AnyArray  # one entry for each effect, then for each uniform
     width: AnyArray  # a point p goes to width x sinh(tail x logit(p)) / tail
     tail: AnyArray
 
@@ -38,10 +45,20 @@ def _map_for(count: int, d: int) -> tuple[float, float]:
     return min(reach, 1.6) * (1 - 0.2 * heaviness), 0.35 * heaviness
 
 
-def nodes(lattice: Lattice, shift: Array, index: Array) -> tuple[Array, Array]:
+def _in_cube(lattice: Lattice, shift: Array, index: Array, axes: slice) -> Array:
+    moved = lattice.generator[axes, None] * index + shift[axes, None]
+    return jnp.clip(moved - jnp.floor(moved), _EDGE, 1 - _EDGE)
+
+
+def uniforms(lattice: Lattice, shift: Array, index: Array, d: int) -> Array:
+    """The coordinates after the first d, each folded about its middle, which makes any integrand periodic."""
+    p = _in_cube(lattice, shift, index, slice(d, None))
+    return jnp.minimum(2 * jnp.minimum(p, 1 - p), 1 - _EDGE)
+
+
+def nodes(lattice: Lattice, shift: Array, index: Array, d: int) -> tuple[Array, Array]:
     """The points (d, n) with these numbers, on the real line, and their log weights up to a constant."""
-    moved = lattice.generator[:, None] * index + shift[:, None]
-    p = jnp.clip(moved - jnp.floor(moved), _EDGE, 1 - _EDGE)
+    p = _in_cube(lattice, shift, index, slice(d))
     grown = jnp.exp(lattice.tail * _log(p / (1 - p)))
     slopes = (grown + 1 / grown) / (8 * p * (1 - p))
     log_weight = jnp.where(index < lattice.points, _log(functools.reduce(jnp.multiply, slopes)), -jnp.inf)
@@ -53,7 +70,7 @@ def _log(array: Array) -> Array:
 
 
 @functools.lru_cache(256)
-def construct(count: int, d: int) -> Lattice:
+def construct(count: int, d: int, uniforms: int = 0) -> Lattice:
     """A lattice whose size is the largest prime up to `count`.
 
     Each component of the generator minimises the mean squared error over shifts, given those before it, for a normal
@@ -73,20 +90,23 @@ def construct(count: int, d: int) -> Lattice:
     spectrum[1:] += 0.1 * spectrum[1] / np.arange(1, len(spectrum)) ** 2
     kernel = (n * np.fft.irfft(spectrum, n))[powers]
 
+    rough = 6 * (powers / n * (powers / n - 1) + 1 / 6)  # for a uniform, whose integrand is steep at the cube's faces
+    further = (1 + _UNIFORM_WEIGHT / max(j / _FIRST_UNIFORMS, 1) * rough for j in range(uniforms))
+
     generator, product = [1], kernel
-    for _ in range(d - 1):
+    for added in itertools.chain([kernel] * (d - 1), further):
         size = 4 << n.bit_length() - 1  # a power of two, which holds the kernel twice over
-        errors = np.fft.irfft(np.fft.rfft(np.tile(kernel, 2), size) * np.fft.rfft(product, size).conj(), size)[: n - 1]
+        errors = np.fft.irfft(np.fft.rfft(np.tile(added, 2), size) * np.fft.rfft(product, size).conj(), size)[: n - 1]
         best = int(np.argmax(errors <= errors.min() + 1e-11 * np.abs(errors).max()))  # ties break alike everywhere
         generator.append(int(powers[best]))
-        product = product * np.roll(kernel, -best)
+        product = product * np.roll(added, -best)
     return Lattice(np.int64(n), np.array(generator) / n, np.float64(width), np.float64(tail))
 
 
-def of_sizes(counts: np.ndarray, d: int) -> Lattice:
+def of_sizes(counts: np.ndarray, dimensions: Dimensions) -> Lattice:
     """`construct` for each of `counts`, with rows first."""
     sizes, which = np.unique(counts, return_inverse=True)
-    each = [construct(int(size), d) for size in sizes]
+    each = [construct(int(size), *dimensions) for size in sizes]
     return Lattice(*(np.array(field)[which] for field in zip(*each, strict=True)))
 
 

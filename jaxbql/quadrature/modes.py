@@ -134,8 +134,9 @@ class _Search(NamedTuple):
 
 def climb(integrand: Integrand, data: Tree, live: Array, x: Array, start: Start) -> Peak:
     """The mode that Newton's method in a trust region reaches from `start`, at x (p, n)."""
-    (d, n), p = start.centre.shape, len(x)
-    x, data = _for_stencil(x, data, d)
+    ready = integrand.ready(x, data)
+    (d, n), p = start.centre.shape, len(ready.x)
+    x, data = _for_stencil(ready.x, ready.data, d)
     tolerance = jnp.maximum(start.tolerance, _NOISY_TOLERANCE if integrand.traits.noisy else 0.0)
 
     def advance(search: _Search) -> _Search:
@@ -163,7 +164,8 @@ def climb(integrand: Integrand, data: Tree, live: Array, x: Array, start: Start)
     blank = _Probe(start.centre, start.scale, jnp.full(n, -jnp.inf), *unknown)
     first = _Search(blank, jnp.ones(n), jnp.zeros(n, int), ~live, jnp.zeros(n, bool), jnp.zeros((), int))
     last = lax.while_loop(lambda search: ~search.done.all() & (search.steps < _MOST_STEPS), advance, first)
-    return _peak(last.best, last.found)
+    peak = _peak(last.best, last.found)
+    return peak._replace(score=ready.lift(peak.score[None])[0], drift=ready.lift(peak.drift))
 
 
 def whitener(scale: AnyArray) -> AnyArray:

@@ -30,8 +30,8 @@ def place(engine: Subjects, rule: Rule, x: AnyArray, subjects: AnyArray, live: A
     """The nodes of `rule` for each of `subjects`, at its own row of x (n, p)."""
     d = engine.traits.d
     # In up to three dimensions a lattice's errors are too small to add up, and one shift serves every subject.
-    keys = engine.keys[subjects] if d > rules.FEW_EFFECTS else 0 * subjects
-    placement = sites.on_prior(subjects, live, x, keys + _own_seed(rule), d)
+    keys = engine.keys[subjects] if d > rules.FEW_EFFECTS or engine.traits.uniforms else 0 * subjects
+    placement = sites.on_prior(subjects, live, x, keys + _own_seed(rule), engine.traits.dimensions)
     if rules.centring(rule) is Centring.PRIOR:
         return placement
     placement = explore(engine, placement, x, CLOSELY if rules.centring(rule) is Centring.MODE else ROUGHLY)
@@ -42,7 +42,7 @@ def place(engine: Subjects, rule: Rule, x: AnyArray, subjects: AnyArray, live: A
 
 def compile_kernels(engine: Subjects, rule: Rule, subjects: np.ndarray, p: int) -> None:
     """Compile these subjects' search and sum side by side, where each would otherwise wait for its first use."""
-    idle = sites.on_prior(subjects, subjects < 0, np.zeros((len(subjects), p)), 0 * subjects, engine.traits.d)
+    idle = sites.on_prior(subjects, subjects < 0, np.zeros((len(subjects), p)), 0 * subjects, engine.traits.dimensions)
     rows = idle.subjects, idle.live, idle.nodes.frame.anchor
     jobs: list[Callable[[], object]] = [lambda: follow(engine, *rows, idle.nodes.frame, ROUGHLY)]
     if rules.centring(rule) is not Centring.MODE:
@@ -93,10 +93,10 @@ def explore(engine: Subjects, placement: Placement, x: AnyArray, tolerance: floa
 
 def _from_far(engine: Subjects, placement: Placement, x: AnyArray, near: Peak, tolerance: float) -> Peak:
     """Searches (n, starts, ...) that give up when they head for the mode that is already known."""
-    xp, (n, d) = namespace(x), near.centre.shape
+    xp, (n, d), seeds = namespace(x), near.centre.shape, placement.nodes.seed
     starts = modes.far_starts(near.centre, engine.traits.families)
     if any(engine.traits.sharp):  # no gradient leads across a jump, so one more search starts where the mass is
-        prior = sites.on_prior(placement.subjects, placement.live, x, placement.nodes.seed, d).with_rule(_SCOUTING)
+        prior = sites.on_prior(placement.subjects, placement.live, x, seeds, placement.dimensions).with_rule(_SCOUTING)
         scouted = weigh(engine, _SCOUTING, prior.subjects, prior.live, x, prior.nodes, Detail.FRAME)
         starts = xp.concatenate([starts, scouted.mean[:, None]], axis=1)
     count = starts.shape[1]

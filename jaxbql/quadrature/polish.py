@@ -27,16 +27,14 @@ _WORTH_COMPILING = {False: 5e5, True: 1e5}  # points that repay compiling for va
 class Polish(NamedTuple):
     values: np.ndarray  # by subject
     error: float  # in -2LL
-    points: (
-        np.ndarray | None
-    )  # of each subject's largest lattice; None if the ladder's values were good enough
+    points: np.ndarray | None  # of each subject's largest lattice; None if the ladder's values were good enough
 
     def applied(self, placement: Placement, held: np.ndarray) -> Placement:
         """Anchored nodes that gave the values `held`, shifted to give these, and as fine as these when far away."""
         anchor = placement.anchor
         if anchor is None or self.points is None:
             return placement
-        finer, shift = lattice.of_sizes(2 * self.points, placement.centres.shape[1]), self.values - held
+        finer, shift = lattice.of_sizes(2 * self.points, placement.dimensions), self.values - held
         spare = choose(finer.points > anchor.spare.points, finer, anchor.spare)
         return placement._replace(
             anchor=anchor._replace(value=anchor.value + shift, gap=anchor.gap + shift, finer=finer, spare=spare)
@@ -93,7 +91,7 @@ def _allotted(
 
 def _values(engine: Subjects, placement: Placement, x: np.ndarray, points: np.ndarray) -> np.ndarray:
     d, owner = engine.traits.d, placement.owner
-    nodes = placement.nodes._replace(lattice=lattice.of_sizes(points[owner], d))
+    nodes = placement.nodes._replace(lattice=lattice.of_sizes(points[owner], placement.dimensions))
     detail = Detail.VALUE if points.sum() > _WORTH_COMPILING[engine.traits.noisy] else Detail.FRAME
     rows = placement.subjects[owner], placement.live, np.broadcast_to(x, (len(owner), len(x)))
     return placement.totals(weigh(engine, rules.ladder(d)[0], *rows, nodes, detail).log_mass, None)[0]

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxbql.quadrature import rules, sites
 from jaxbql.quadrature.evaluation import evaluate
-from jaxbql.quadrature.lattice import Lattice
+from jaxbql.quadrature.lattice import Dimensions, Lattice
 from jaxbql.quadrature.placement import MISFIT, NEXT_SEED, ROUGHLY, explore, follow, moved, place, settle
 from jaxbql.quadrature.posterior import roughness
 from jaxbql.quadrature.sites import Anchor, Placement
@@ -79,7 +79,7 @@ def over_budget(gaps: np.ndarray, d: int) -> np.ndarray:
 
 def at_levels(placement: Placement, level: np.ndarray) -> Placement:
     """The same frames with each subject's rule from the ladder."""
-    return placement.with_nodes(lattice=_lattices(level[placement.owner], placement.nodes.frame.centre.shape[1]))
+    return placement.with_nodes(lattice=_lattices(level[placement.owner], placement.dimensions))
 
 
 def redrawn(placement: Placement, draw: int) -> Placement:
@@ -95,8 +95,8 @@ def levels_of(placement: Placement) -> np.ndarray:
     )
 
 
-def _lattices(level: np.ndarray, d: int) -> Lattice:
-    each = [rules.lattice_of(rule, d) for rule in rules.ladder(d)[: level.max() + 1]]
+def _lattices(level: np.ndarray, dimensions: Dimensions) -> Lattice:
+    each = [rules.lattice_of(rule, dimensions) for rule in rules.ladder(dimensions.effects)[: level.max() + 1]]
     return Lattice(*(np.array(field)[level] for field in zip(*each, strict=True)))
 
 
@@ -214,7 +214,9 @@ class Refined(NamedTuple):
             rough |= np.abs(gap[:, 0]) > _MOST_CORRECTION * slack(d)
             rows = np.flatnonzero(rough & (level < check.level))
             level[rows] += 1
-        finer, usual = _lattices(check.level + 1, d), sites.lattices(rules.resolve(None, d), self.nodes.centres)
+        dimensions = self.nodes.dimensions
+        finer = _lattices(check.level + 1, dimensions)
+        usual = sites.lattices(rules.resolve(None, *dimensions), level, dimensions)
         # Subjects reach differently far, so that the value moves from one rule to the other in many tiny steps.
         reach = np.interp(engine.keys[self.nodes.subjects] % 1000, (0, 1000), _REACH)[:, None]
         anchor = Anchor(
@@ -301,7 +303,7 @@ def anchor_rule(engine: Subjects, rule: rules.Rule, subjects: np.ndarray, x: np.
     if rules.centring(rule) is rules.Centring.PRIOR:
         return placement
     held = evaluate(engine, rule, rows, placement, score=True)
-    same, none = sites.lattices(rule, placement.centres), np.zeros(rows.shape)
+    same, none = sites.lattices(rule, subjects, placement.dimensions), np.zeros(rows.shape)
     return placement._replace(
         anchor=Anchor(rows, held.value, held.misfit, none.sum(1), none, none + np.inf, same, same)
     )
@@ -310,4 +312,4 @@ def anchor_rule(engine: Subjects, rule: rules.Rule, subjects: np.ndarray, x: np.
 def unplaced(engine: Subjects, subjects: np.ndarray, x: np.ndarray) -> Placement:
     """One site a subject, on the prior."""
     rows = np.broadcast_to(x, (len(subjects), len(x)))
-    return sites.on_prior(subjects, np.ones(len(subjects), bool), rows, engine.keys[subjects], engine.traits.d)
+    return sites.on_prior(subjects, np.ones(len(subjects), bool), rows, engine.keys[subjects], engine.traits.dimensions)

@@ -12,13 +12,14 @@ from numpy.typing import ArrayLike
 
 from jaxbql.errors import ModelError
 from jaxbql.quadrature import lattice
-from jaxbql.quadrature.lattice import Lattice
+from jaxbql.quadrature.lattice import Dimensions, Lattice
 from jaxbql.runtime.devices import in_use, on_cpu, resident
 from jaxbql.runtime.staging import AnyArray
 
 MOST_POINTS = 2**20
 FINEST = 2**18  # points of the last rule that a default fit will try
 FEW_EFFECTS = 3  # up to here, a small grid is nearly exact and a lattice converges fast
+_UNIFORMS_ALONE = 2**14  # points, where no random effect absorbs what a run of censored records has in common
 _LEAST_TILES = 8  # grids up to this size share one table shape, and so one compiled kernel
 
 
@@ -130,15 +131,17 @@ class Grid(NamedTuple):
     adaptive: AnyArray
 
 
-def resolve(rule: Rule | None, d: int) -> Rule:
-    """The rule to use for d random effects: the one given, once checked, or an accurate one."""
+def resolve(rule: Rule | None, d: int, uniforms: int = 0) -> Rule:
+    """The rule to use for d random effects and these further dimensions: the one given, checked, or an accurate one."""
     if rule is not None and not isinstance(rule, Rule):
         raise ModelError(
             f"integration= is {rule!r}. Give GaussHermite(nodes), Laplace(), QuasiMonteCarlo(points) or "
             "FixedNodes(...)."
         )
     if d == 0:
-        return GaussHermite(1, adaptive=False)
+        return resolve(rule or QuasiMonteCarlo(_UNIFORMS_ALONE), 1) if uniforms else GaussHermite(1, adaptive=False)
+    if rule is None and uniforms:
+        d = max(d, FEW_EFFECTS)
     if rule is None:
         # A grid of the same size can be a hundred times further off when the posterior has an edge or a curved arm.
         return QuasiMonteCarlo({1: 256, 2: 1024, 3: 2048}.get(d, 4096 if d < 7 else 16384))
@@ -208,10 +211,10 @@ def tile_size(d: int) -> int:
     return {1: 32, 3: 64}.get(d, 128)
 
 
-def lattice_of(rule: Rule, d: int) -> Lattice:
+def lattice_of(rule: Rule, dimensions: Dimensions) -> Lattice:
     if isinstance(rule, QuasiMonteCarlo):
-        return lattice.construct(rule.points, d)
-    return Lattice(np.int64(0), np.zeros(d), np.float64(0), np.float64(1))
+        return lattice.construct(rule.points, *dimensions)
+    return Lattice(np.int64(0), np.zeros(sum(dimensions)), np.float64(0), np.float64(1))
 
 
 def _gridded(rule: Rule, d: int) -> Rule:

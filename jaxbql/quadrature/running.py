@@ -30,7 +30,7 @@ def running_sums(terms_at: Callable[[Array], tuple[Array, Array]], tile: Tile) -
     The first row holds the sum of the squared weights. All are relative to a constant that the lattice's tiles share.
     """
     shift = lattice.shifts(tile.seed[None], tile.lattice)[:, 0]
-    z, log_weight = lattice.nodes(tile.lattice, shift, tile.number * TILE + jnp.arange(TILE, dtype=float))
+    z, log_weight = lattice.nodes(tile.lattice, shift, tile.number * TILE + jnp.arange(TILE, dtype=float), len(shift))
     points = spread_out(tile.centre, tile.scale, z, log_weight, adaptive=True)
     terms, functions = terms_at(points.u)
     first = points.log_weight - points.u_squared / 2

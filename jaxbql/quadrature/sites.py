@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxbql.quadrature.frames import Frame
-from jaxbql.quadrature.lattice import Lattice
+from jaxbql.quadrature.lattice import Dimensions, Lattice
 from jaxbql.quadrature.modes import MOST_MODES, Peak
 from jaxbql.quadrature.rules import Rule, lattice_of
 from jaxbql.quadrature.sums import Nodes
@@ -44,6 +44,11 @@ class Placement(NamedTuple):
     def centres(self) -> np.ndarray:
         return self.nodes.frame.centre[self.first]
 
+    @property
+    def dimensions(self) -> Dimensions:
+        d = self.nodes.frame.centre.shape[1]
+        return Dimensions(d, self.nodes.lattice.generator.shape[1] - d)
+
     def first_sites(self) -> "Placement":
         """One site a subject, with no anchor."""
         nodes = take(self.nodes, self.first)._replace(shared=np.zeros(len(self.subjects), bool))
@@ -53,7 +58,7 @@ class Placement(NamedTuple):
         return self._replace(nodes=self.nodes._replace(**fields))
 
     def with_rule(self, rule: Rule) -> "Placement":
-        return self.with_nodes(lattice=lattices(rule, self.nodes.frame.centre))
+        return self.with_nodes(lattice=lattices(rule, self.nodes.frame.centre, self.dimensions))
 
     def select(self, rows: np.ndarray) -> "Placement":
         """The placement of the subjects at these ascending places."""
@@ -89,22 +94,22 @@ def join(parts: list[Placement]) -> Placement:
     return stack([part._replace(owner=part.owner + start) for part, start in zip(parts, starts, strict=False)])
 
 
-def lattices(rule: Rule, centres: AnyArray) -> Lattice:
-    """The rule's lattice, once for each of `centres` (rows, d)."""
-    (count, d), xp = centres.shape, namespace(centres)
-    return jax.tree.map(lambda field: xp.broadcast_to(field, (count, *field.shape)), lattice_of(rule, d))
+def lattices(rule: Rule, rows: AnyArray, dimensions: Dimensions) -> Lattice:
+    """The rule's lattice, once for each of `rows`."""
+    broadcast = namespace(rows).broadcast_to
+    return jax.tree.map(lambda field: broadcast(field, (len(rows), *field.shape)), lattice_of(rule, dimensions))
 
 
-def on_prior(subjects: AnyArray, live: AnyArray, x: AnyArray, seeds: AnyArray, d: int) -> Placement:
+def on_prior(subjects: AnyArray, live: AnyArray, x: AnyArray, seeds: AnyArray, dimensions: Dimensions) -> Placement:
     """One site a subject, whose nodes lie on the prior whatever the parameters."""
-    xp, (n, p) = namespace(x), x.shape
+    xp, (n, p), d = namespace(x), x.shape, dimensions.effects
 
     def repeated(value: np.ndarray) -> AnyArray:
         return xp.broadcast_to(value, (n, *value.shape))
 
     still = repeated(np.zeros((d, p)))
     frame = Frame(x, xp.zeros((n, d)), repeated(np.eye(d)), repeated(np.zeros((d, d))), still, still)
-    grid = Lattice(xp.zeros(n, int), xp.zeros((n, d)), xp.zeros(n), xp.ones(n))
+    grid = Lattice(xp.zeros(n, int), xp.zeros((n, sum(dimensions))), xp.zeros(n), xp.ones(n))
     rivals = repeated(np.zeros((MOST_MODES, d + 1, d + 1)))
     return Placement(subjects, xp.arange(n), live, Nodes(frame, grid, seeds, rivals, xp.zeros(n, bool)))
 

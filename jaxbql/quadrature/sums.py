@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxbql.quadrature import frames, lattice, modes
 from jaxbql.quadrature.frames import Frame, Position
-from jaxbql.quadrature.integrand import Integrand
+from jaxbql.quadrature.integrand import Integrand, Uniforms
 from jaxbql.quadrature.lattice import Lattice
 from jaxbql.quadrature.matrices import apply, diagonal, identity_like, product, transpose, whiten
 from jaxbql.quadrature.posterior import Moments
@@ -74,20 +74,20 @@ def weighted_sum(
 
     The nodes come in tiles. A CPU takes one at a time, and an accelerator `width` of them, from any of the rows.
     """
-    d = integrand.traits.d
+    d, ready = integrand.traits.d, integrand.ready(x, data)
     at, pull = jax.vjp(functools.partial(frames.position, integrand, nodes.frame, data), x)
     shift = lattice.shifts(nodes.seed, nodes.lattice)
     size, on_lattice = grid.table.shape[-1], nodes.lattice.points > 0
     tiles = jnp.where(live, jnp.where(on_lattice, -(-nodes.lattice.points // size), grid.tiles), 0)
-    rows = jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), (x, data, nodes, at, shift))
-    one, shape = functools.partial(_tile, detail, integrand, grid), _shape(detail, d, len(x))
+    rows = jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), (ready.x, ready.data, nodes, at, shift))
+    one, shape = functools.partial(_tile, detail, integrand, grid), _shape(detail, d, len(ready.x))
     totals = in_turn(one, shape, tiles, rows) if width is None else side_by_side(one, shape, tiles, rows, width)
     top, moments, squares, normal, failed = (jnp.moveaxis(array, 0, -1) for array in totals)
 
     total = jnp.where(moments[0, 0] == 0, 1.0, moments[0, 0])
     means, products = moments[0, 1:] / total, moments[1:, 1:] / total
     covariance = products - means[: len(products), None] * means
-    z, q, s = slice(d), slice(d, 2 * d), slice(len(means) - len(x), None)
+    z, q, s = slice(d), slice(d, 2 * d), slice(len(means) - len(ready.x), None)
     spread = covariance[z, z] + _LEAST_SPREAD * identity_like(at.scale)
     log_mass = jnp.where(failed > _FAILED_MASS * normal, jnp.nan, top + jnp.log(moments[0, 0] / normal) + at.log_volume)
     mean = at.centre + apply(at.scale, means[z])
@@ -99,12 +99,14 @@ def weighted_sum(
 
     by_scale = transpose(products[z, q]) - at.centre[:, None] * means[z] - product(at.scale, products[z, z])
     (through_nodes,) = pull(Position(means[q] - mean, by_scale, jnp.ones_like(total)))
-    result = result._replace(score=jnp.where(jnp.isnan(log_mass), jnp.nan, means[s] + through_nodes))
+    score = ready.lift(means[None, s])[0] + through_nodes
+    result = result._replace(score=jnp.where(jnp.isnan(log_mass), jnp.nan, score))
     if detail is Detail.SCORE:
         return result
 
     sparse = (squares / total**2) ** 2 / 2
     typical = integrand.typical_slopes(x, data)
+    covariance = jnp.concatenate([covariance[:, : s.start], ready.lift(covariance[:, s])], axis=1)
     return result._replace(moments=Moments(mean, means[q], at.scale, covariance, sparse, typical))
 
 
@@ -139,17 +141,20 @@ def _tile(
     tile = jnp.asarray(grid.table)[number]
     index = number * size + jnp.arange(size, dtype=float)
     z, log_weight = lax.cond(
-        on_lattice, lambda: lattice.nodes(nodes.lattice, shift, index), lambda: (tile[:d], tile[d])
+        on_lattice, lambda: lattice.nodes(nodes.lattice, shift, index, d), lambda: (tile[:d], tile[d])
     )
+    uniforms = None
+    if integrand.traits.uniforms:
+        uniforms = Uniforms(lattice.uniforms(nodes.lattice, shift, index, d), on_lattice)
     u, log_weight, z_squared, u_squared, unlikely = spread_out(
         at.centre, at.scale, z, log_weight, adaptive=grid.adaptive
     )
     log_share, share_slope = lax.cond(nodes.shared, modes.share, lambda _, u: (0 * u[0], 0 * u), nodes.rivals, u)
     ones = jnp.ones_like(z[:1])
     if detail is Detail.VALUE:
-        value, table = integrand.values(x, u, data), jnp.concatenate([ones, z])
+        value, table = integrand.values(x, u, data, uniforms), jnp.concatenate([ones, z])
     else:
-        value, slopes = integrand.slopes(x, u, data)
+        value, slopes = integrand.slopes(x, u, data, uniforms)
         slopes = jnp.where(unlikely & ~jnp.isfinite(slopes), 0.0, slopes)  # as when an unused branch overflows
         q = slopes[:d] + share_slope
         c = [z * sum(at.scale[j, :, None] * (q - u)[j] for j in range(d))] if detail is Detail.FRAME else []

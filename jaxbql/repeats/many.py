@@ -16,9 +16,9 @@ from jaxbql.fitting.job import Job
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.marginal import Likelihood
 from jaxbql.likelihood.methods import DESCRIPTIONS, canonical
-from jaxbql.likelihood.prediction import refuse_undosed
+from jaxbql.likelihood.prediction import refuse_start
 from jaxbql.likelihood.study import Study
-from jaxbql.modeling.model import Model
+from jaxbql.modeling.model import Model, Value
 from jaxbql.quadrature import rules
 from jaxbql.repeats.spread import Workers, run_jobs
 from jaxbql.report import parameter_plots
@@ -30,12 +30,12 @@ class FailedFit:
     """Stands in a list of fits for one that could not be made."""
 
     verdict: str
-    params: dict[str, float]
+    params: dict[str, Value]
     converged = False
     minus2ll = ofv = integration_error = se_error = math.nan
 
     @property
-    def se(self) -> dict[str, float]:
+    def se(self) -> dict[str, Value]:
         return self.params
 
     def __repr__(self) -> str:
@@ -49,7 +49,7 @@ def _fit_all(
     subjects = max((job.likelihood.data.n_subjects for job in ready), default=1)
     outcomes = iter(run_jobs([job._replace for job in ready], _whole, subjects, label, executor, progress))
     fits = (next(outcomes) if isinstance(job, Job) else job for job in jobs)
-    missing = dict.fromkeys(model.parameters, math.nan)
+    missing = model.named(model.complete(None) * math.nan)
     return [FailedFit(f"NOT fitted. {fit}", missing) if isinstance(fit, str) else fit for fit in fits]
 
 
@@ -61,7 +61,7 @@ def fit_many(
     model: Model,
     datasets: Source | Data | Iterable[Source | Data],
     *,
-    starts: Sequence[Mapping[str, float]] | None = None,
+    starts: Sequence[Mapping[str, Value]] | None = None,
     method: str = "m3",
     integration: rules.Rule | None = None,
     covariance: str | None = "information",
@@ -84,9 +84,12 @@ def fit_many(
         except (DataError, ModelError) as error:
             return str(error)
 
-    def job(likelihood: Likelihood | str, start: Mapping[str, float]) -> Job | str:
+    def job(likelihood: Likelihood | str, start: Mapping[str, Value]) -> Job | str:
+        declared = model.parameters
         fixed = [
-            name for name in model.require(start) if name not in model.space.free and start[name] != model.init[name]
+            name
+            for name, value in model.by_entry(start).items()
+            if declared[name].fixed and value != declared[name].init
         ]
         if fixed:
             raise ModelError(
@@ -152,7 +155,7 @@ def compare_methods(
     for method in method_names(methods or list(DESCRIPTIONS)):
         try:
             likelihood = Likelihood.of(study, method, integration)
-            refuse_undosed(study, likelihood.terms)
+            refuse_start(study, likelihood.terms)
             jobs[method] = Job(likelihood, model, "information")
         except (DataError, ModelError) as error:
             if methods or method == "m3":

@@ -51,15 +51,17 @@ def profile(
     fit: Fit, name: str, *, level: float = 0.95, executor: Workers = None, progress: bool | None = None
 ) -> Profile:
     """Refit with `name` held at values on both sides, further out or closer in until the interval's ends are found."""
-    target, (name,) = normal_quantile(level), fit.model.require([name])
-    declared, best = fit.model.parameters[name], fit.params[name]
+    target, entries = normal_quantile(level), fit.model.require([name])
+    if entries != [name]:
+        raise ModelError(f"{name} is an array. Name one of its entries, as in profile(fit, {entries[0]!r}).")
+    declared, best = fit.model.parameters[name], fit.estimates[name]
     if declared.fixed:
         raise ModelError(f"{name} is fixed, so it has no profile. Use score_test, or fit model.free({name!r}).")
     fit.require_converged("profile")
     fit.model.reserve([*OUTCOME_COLUMNS, "distance", "rise"], "profile")
     model, bounds = fit.model, (declared.lower, declared.upper)
     inward, room = (1, best - bounds[0]) if best - bounds[0] <= bounds[1] - best else (-1, bounds[1] - best)
-    se = fit.se[name] if 0 < fit.se[name] < room else _felt_step(fit, name, inward)
+    se = fit.standard_errors[name] if 0 < fit.standard_errors[name] < room else _felt_step(fit, name, inward)
 
     def at(distance: float) -> float:
         """The value this many standard errors away.
@@ -74,7 +76,7 @@ def profile(
         return Job(fit.likelihood, model.fix({name: value}), search=False, tolerance=fit.tolerance)
 
     own = Replicate.of(fit)._replace(converged=True)
-    table = replicate_table([own], list(fit.params)).assign(distance=0.0, rise=0.0)
+    table = replicate_table([own], list(fit.estimates)).assign(distance=0.0, rise=0.0)
     distances = [side * target * part for side in (-1, 1) for part in (0.3, 0.6, 0.85, 1.1, 1.4)]
     ends = [np.nan, np.nan]
     for _ in range(_ROUNDS):
@@ -84,7 +86,7 @@ def profile(
         makers = [partial(held, at(distance)) for distance in distances]
         rows = replicate_table(
             run_jobs(makers, Replicate.of, fit.data.n_subjects, f"profiling {name}", executor, progress),
-            list(fit.params),
+            list(fit.estimates),
         )
         rows = rows.assign(**{name: list(map(at, distances))}, distance=distances, rise=rows["minus2ll"] - fit.minus2ll)
         table, distances = pd.concat([table, rows]).sort_values("distance", ignore_index=True), []
@@ -98,11 +100,11 @@ def profile(
 
 def _felt_step(fit: Fit, name: str, way: int) -> float:
     """A stand-in for a standard error: about how far `name` alone must move this `way` to change -2LL by 1."""
-    declared, best = fit.model.parameters[name], fit.params[name]
+    declared, best = fit.model.parameters[name], fit.estimates[name]
     laplace = Likelihood.of(fit.likelihood.study, fit.method, Laplace())
 
     def minus2ll(step: float) -> float:
-        return -2 * float(laplace(fit.params | {name: best + way * step}))
+        return -2 * float(laplace(fit.estimates | {name: best + way * step}))
 
     steps = _STEPS[(declared.upper - declared.lower) / 2 > _STEPS]
     level = minus2ll(0.0)

@@ -26,7 +26,13 @@ class Replicate(NamedTuple):
 
     @classmethod
     def of(cls, fit: Fit) -> "Replicate":
-        return cls(fit.converged, " ".join(map(str, fit.problems)) or "Converged.", fit.minus2ll, fit.params, fit.se)
+        return cls(
+            fit.converged,
+            " ".join(map(str, fit.problems)) or "Converged.",
+            fit.minus2ll,
+            fit.estimates,
+            fit.standard_errors,
+        )
 
 
 def check_count(n: object) -> int:

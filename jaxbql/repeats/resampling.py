@@ -31,7 +31,7 @@ class Bootstrap(Result):
         self.replicates, self.weights = replicates, weights
         good = replicates.loc[replicates["converged"], fit.model.space.free].astype(float)
         columns = {
-            "estimate": pd.Series(fit.params)[good.columns],
+            "estimate": pd.Series(fit.estimates)[good.columns],
             "median": good.median(),
             "se": good.std(),
             "lower": good.quantile((1 - level) / 2),
@@ -57,11 +57,11 @@ def bootstrap(
     fit.require_converged("bootstrap")
     fit.model.reserve(OUTCOME_COLUMNS, "bootstrap")
     weights = partial(_weights, _groups(fit, strata), fit.data.n_subjects, np.random.SeedSequence(seed).entropy)
-    placement = likelihood.placement if fit.refined and likelihood.study.effects else None
+    placement = likelihood.placement if fit.refined and likelihood.integrates else None
     job = Job(likelihood.with_nearby(None), fit.model, placement=placement, search=False, tolerance=fit.tolerance)
     makers = [lambda k=k: job._replace(weights=weights(k)) for k in range(n)]
     outcomes = run_jobs(makers, Replicate.of, fit.data.n_subjects, "bootstrap", executor, progress)
-    return Bootstrap(fit, replicate_table(outcomes, list(fit.params)), level, weights)
+    return Bootstrap(fit, replicate_table(outcomes, list(fit.estimates)), level, weights)
 
 
 def _groups(fit: Fit, strata: str | None) -> list[np.ndarray]:

@@ -40,7 +40,7 @@ class SimulationStudy(Result):
         for method in methods:
             good = replicates.loc[method, "converged"]
             for name in model.space.free:
-                true, estimates = model.init[name], replicates.loc[method, name][good].to_numpy(float)
+                true, estimates = model.parameters[name].init, replicates.loc[method, name][good].to_numpy(float)
                 se = errors.loc[method, name][good].to_numpy(float)
                 lower, upper = wald_interval(estimates, normal_quantile(level) * se, model.parameters[name])
                 covered = pd.Series((lower <= true) & (true <= upper))[np.isfinite(se)]

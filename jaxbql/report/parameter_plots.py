@@ -96,3 +96,13 @@ def operating(figure: Figure, table: pd.DataFrame, level: float) -> None:
         axes.set_yticks(range(len(names)), names)
         axes.set(xlabel=column.replace("%", " (%)"), ylim=(len(names) - 0.5, -0.5))
     legend_on_top(figure)
+
+
+def correlations(figure: Figure, table: pd.DataFrame) -> None:
+    groups = table.groupby("DVID", sort=False)
+    for axes, (dvid, rows) in zip(panels(figure, len(groups), 3, (2.3, 1.8)), groups, strict=True):
+        axes.bar(rows["lag"], 2 * rows["band"], 1, -rows["band"], color=GREY, alpha=0.25)
+        axes.bar(rows["lag"], rows["correlation"], 0.3, color=np.where(rows["p_value"] < 0.05, RED, BLUE))
+        axes.axhline(0, color=INK, linewidth=0.8)
+        axes.set(title=f"DVID {dvid}" if len(groups) > 1 else "", xticks=rows["lag"].tolist())
+        axes.set(xlabel="records apart (grey: 95% band)", ylabel="correlation of NPDE")

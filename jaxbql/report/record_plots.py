@@ -106,7 +106,7 @@ def vpc(figure: Figure, table: pd.DataFrame, x: str, label: str, log: bool | Non
     for (title, rows), left, right in zip(strata, grid[::2], grid[1::2], strict=True):
         values = rows[rows["statistic"] != "BQL fraction"]
         for statistic, own in values.groupby("statistic", sort=False):
-            _band(left, own, x, median=statistic == "p50")
+            _band(left, own, x, median=statistic == ("mean" if (values["statistic"] == "mean").any() else "p50"))
         for marker, side, open_side in (("v", "upper", "lower"), ("^", "lower", "upper")):
             if len(hidden := values[np.isinf(values[f"observed_{open_side}"])]):
                 left.plot(

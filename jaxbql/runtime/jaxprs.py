@@ -1,6 +1,6 @@
 """Reading a jaxpr, the list of equations that JAX records when it traces a function."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
 from jax import Array
@@ -73,3 +73,26 @@ def scan_layout(equation: core.JaxprEqn) -> tuple[int, int]:
     body = equation.params["jaxpr"]
     carried, end = unstacked(equation.outvars, body.out_avals), unstacked(equation.invars, body.in_avals)
     return end - carried, end
+
+
+def needed_for(jaxpr: core.Jaxpr, wanted: Iterable[Atom], known: Container[core.Var] = ()) -> list[core.JaxprEqn]:
+    """In their order, the equations that lead from the `known` variables to the `wanted` ones."""
+    lacking, needed = {atom for atom in wanted if isinstance(atom, core.Var) and atom not in known}, []
+    for equation in reversed(jaxpr.eqns):
+        if among(equation.outvars, lacking):
+            needed.append(equation)
+            lacking.update(atom for atom in equation.invars if isinstance(atom, core.Var) and atom not in known)
+    return needed[::-1]
+
+
+def evaluate(traced: core.ClosedJaxpr, given: Mapping[core.Var, Any], wanted: Sequence[Atom]) -> list[Any]:
+    """The `wanted` variables, from values for any others that determine them."""
+    known = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True)) | dict(given)
+
+    def read(atom: Atom) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else known[atom]
+
+    for equation in needed_for(traced.jaxpr, wanted, known):
+        for var, result in zip(equation.outvars, bind(equation, *map(read, equation.invars)), strict=True):
+            known.setdefault(var, result)
+    return list(map(read, wanted))

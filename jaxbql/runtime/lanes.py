@@ -61,7 +61,7 @@ def _apply(equation: core.JaxprEqn, operands: list[_Value], lanes: int) -> list[
         return [(result, False) for result in plain(*arrays)]
     if primitive.name == "jit":
         return _evaluate(params["jaxpr"], operands, lanes)
-    if primitive.name in _NESTED:
+    if primitive.name in _NESTED and not (primitive.name == "cond" and operands[0][1]):
         return _NESTED[primitive.name](equation, operands, lanes)
     shape = shape_of(equation.outvars[0]) if equation.outvars else ()
     if primitive.name == "log" and on_cpu() and arrays[0].dtype == np.float64:
@@ -157,7 +157,13 @@ def _while(equation: core.JaxprEqn, operands: list[_Value], lanes: int) -> list[
     return [(array, True) for array in lax.while_loop(lambda state: state[0].any(), step, tested(first))[1]]
 
 
-_NESTED = {"custom_jvp_call": _with_rule, "scan": _scan, "while": _while}
+def _cond(equation: core.JaxprEqn, operands: list[_Value], lanes: int) -> list[_Value]:
+    """For a choice that all lanes share."""
+    branches = [partial(_widened, branch, operands[1:], lanes) for branch in equation.params["branches"]]
+    return [(array, True) for array in lax.switch(operands[0][0], branches)]
+
+
+_NESTED = {"custom_jvp_call": _with_rule, "scan": _scan, "while": _while, "cond": _cond}
 
 
 def _widen(value: _Value, shape: tuple[int, ...], lanes: int) -> Array:

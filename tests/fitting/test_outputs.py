@@ -94,7 +94,7 @@ def test_save_and_load(fitted, tmp_path):
 def test_load_refuses_another_model_or_data(fitted, tmp_path):
     path, frame = fitted.save(tmp_path / "fit.json"), fitted.data.to_frame()
     other = bql.Model(
-        lambda t, e, s: bql.Normal(jnp.exp(e.cl) * s.WT, add=t.add), oral.theta, oral.effects, oral.parameters
+        lambda t, e, s: bql.Normal(jnp.exp(e.cl) * s.WT, add=t.add), oral.shapes, oral.effects, oral.parameters
     )
     for model, data, words in [
         (oral, frame.assign(DV=frame.DV.where(frame.index != 4, 9.0)), "records differ"),
@@ -143,6 +143,6 @@ def test_report_is_self_contained_and_keeps_text_inert(tmp_path):
     frame = line_frame(20).assign(ID=lambda f: "<script>$\\x$" + f.ID.astype(str))
     page = bql.fit(line, frame).report(tmp_path / "report.html").read_text("utf-8")
     pictures = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
-    assert len(pictures) == page.count("src=") == 8 and "Not available" not in page
+    assert len(pictures) == page.count("src=") == 9 and "Not available" not in page
     assert "&lt;script&gt;" in page and "<script" not in page and "http" not in page.replace("http-equiv", "")[:3000]
     assert not any(b"<script" in base64.b64decode(picture) for picture in pictures)

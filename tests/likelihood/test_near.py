@@ -81,6 +81,7 @@ def test_the_hessian_against_a_dense_grid(near):
         assert hessian[name] == pytest.approx(expected, rel=1e-3, abs=1e-2)
 
 
+@pytest.mark.slow
 def test_as_an_argument_it_compiles_once_for_studies_of_one_shape(near):
     traces, other = [], line_frame(30, seed=1)
 
@@ -124,5 +125,6 @@ def test_typical_values_are_read_from_the_model():
     ]
     model = bql.model(theta=dict.fromkeys(["a", "b", "c", "power"], bql.Real(1)), eta=effects)(function)
     (part,) = bql.Likelihood(model, pd.DataFrame(dict(ID=1, TIME=[1, 2], DV=1, WT=35))).engine.parts
-    typical = part.kernels.typical(list(jnp.array([2.0, 3.0, 5.0, 0.5])), part.kernels.unpacked(part.table.matrix[0]))
+    x, data = jnp.array([2.0, 3.0, 5.0, 0.5, *[1] * 5]), part.kernels.unpacked(part.table.matrix.T)
+    typical = np.ravel(part.kernels._conditional.integrand.typical(x[:, None], data))
     assert typical == pytest.approx([np.log(2 * 0.5**0.5), -(3 + 0.5 * 35) / 2, np.log(5), 0, 0])

@@ -24,8 +24,8 @@ def test_names_and_starting_values():
 def test_any_vector_is_a_valid_set_of_parameters(vector):
     params = MODEL.from_vector(np.array(vector))
     assert MODEL.with_init(params).to_vector() == pytest.approx(vector, abs=1e-9)  # with_init checks the bounds
-    x = MODEL.space.for_kernel(list(params.values()))
-    root = np.array([draws[0] for draws in MODEL.space.etas(list(x), list(np.eye(4)), (1, 1)).values()])
+    x = MODEL.space.for_kernel(MODEL.complete(params))
+    root = np.array([draws[0] for draws in MODEL.space.etas(list(x[5:]), list(np.eye(4)), (1, 1)).values()])
     assert (root @ root.T)[1, 2] == pytest.approx(params["corr(y,z)"] * params["sd(y)"] * params["sd(z)"], abs=1e-9)
 
 

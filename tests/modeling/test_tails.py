@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 
-from jaxbql.modeling.tails import StandardNormal, StandardT
+from jaxbql.modeling.tails import StandardNormal, StandardT, normal_quantile
 
 
 @jax.jit
@@ -42,3 +42,11 @@ def test_student_t(df):
     value, slope = jax.jit(jax.vmap(jax.value_and_grad(StandardT(df).log_cdf)))(z)
     assert value == pytest.approx(stats.t.logcdf(z, df), rel=1e-10, abs=1e-15)
     assert slope == pytest.approx(stats.t.pdf(z, df) / stats.t.cdf(z, df), rel=1e-10)
+
+
+@given(st.floats(-37, 12))
+def test_the_quantile_of_a_log_probability(exponent):
+    log_chance = -np.exp(exponent)
+    z, slope = jax.value_and_grad(normal_quantile)(log_chance)
+    assert z == pytest.approx(special.ndtri_exp(log_chance), abs=1e-9)
+    assert slope == pytest.approx(np.exp(log_chance - stats.norm.logpdf(special.ndtri_exp(log_chance))), rel=1e-6)

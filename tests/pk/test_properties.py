@@ -130,6 +130,7 @@ def test_a_crossover(Study, by_expm, modifiers):
     np.testing.assert_allclose(study(varying, values, modifiers), expected, rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.slow
 @seeded
 @given(data=st.data())
 def test_the_ode_agrees_with_the_closed_form(Study, data):

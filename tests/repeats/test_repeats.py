@@ -72,6 +72,7 @@ def test_whole_fits_come_back_from_an_executor(fit):
     assert other.params == pytest.approx(fit.params) and other.likelihood(LINE) == pytest.approx(fit.likelihood(LINE))
 
 
+@pytest.mark.slow
 def test_dask_cluster_that_loses_a_worker(fit):
     from distributed import Client, LocalCluster
 

@@ -4,6 +4,7 @@ import collections
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from reference import LINE, line, line_frame, line_log_likelihood, oral_log_likelihood
 
@@ -119,3 +120,15 @@ def test_the_widest_kernel_needs_a_small_part_of_the_memory(fit, counts, monkeyp
     with pytest.raises(StopIteration) as stopped:
         refinement.sums_at(likelihood.engine, many._replace(anchor=None), fit[0].x)
     assert 10**8 < stopped.value.value < 2 * 2**30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [1, 1 - 1e-12], ids=["chain", "factored"])
+def test_correlated_runs_and_arrays_in_this_layout(counts, share):
+    @bql.model(theta=dict(w=bql.Real([0.0, 0.0])))
+    def runs(theta, eta, subject):
+        return bql.Normal(theta.w.sum(), sd=1.0, corr=bql.Serial(0.8, share=share))
+
+    frame = pd.DataFrame(dict(ID=[1, 1, 2, 2, 2], TIME=[0, 1, 0, 1, 2], DV=[-1, -1, 0.5, -1, 0], CENS=[1, 1, 0, 1, 0]))
+    values = bql.Likelihood(runs, frame).per_subject(runs.init)
+    assert np.asarray(values) == pytest.approx([-2.32650368, -7.31612732], abs=1e-5)
