@@ -16,6 +16,7 @@ from jaxbql.likelihood.sequential import Limits, Restricted, shifted_draw
 from jaxbql.modeling.correlations import Pattern
 from jaxbql.modeling.tails import StandardNormal
 from jaxbql.quadrature.integrand import Uniforms
+from jaxbql.quadrature.matrices import whiten
 from jaxbql.runtime.staging import AnyArray, namespace
 
 MOST_RECORDS, MOST_CENSORED = 500, 100  # in one series: the cost grows as their cubes
@@ -50,21 +51,30 @@ def prepare(pattern: Pattern, values: Array, arrays: Mapping[str, Array]) -> dic
     """What follows from the factors, and its derivatives by `values`, so that no node differentiates a factor."""
     real, head = arrays["real"] > 0, arrays["real"].shape[1] - arrays["drawn"].shape[1]
 
-    def factors(values: Array) -> dict[str, Array]:
-        own = jnp.where(real[:, :, None] & real[:, None], matrix(pattern, values, arrays["place"]), np.eye(len(real.T)))
-        root = jnp.linalg.cholesky(own)
-        first = root[:, :head, :head]
-        whitening = lax.linalg.triangular_solve(
-            first, jnp.broadcast_to(np.eye(head), first.shape), left_side=True, lower=True
-        )
+    def correlations(values: Array) -> Array:
+        both = real[:, :, None] & real[:, None]
+        return jnp.where(both, matrix(pattern, values, arrays["place"]), np.eye(len(real.T)))
+
+    def results(root: Array, inverse: Array) -> dict[str, Array]:
+        first = inverse[:, :head, :head]
         return {
-            "weights": jnp.concatenate([whitening, root[:, head:, :head] @ whitening], axis=1),
+            "weights": jnp.concatenate([first, root[:, head:, :head] @ first], axis=1),
             "root": root[:, head:, head:],
-            "log_size": jnp.log(jnp.diagonal(first, axis1=1, axis2=2)).sum(),
+            "log_size": -jnp.log(jnp.diagonal(first, axis1=1, axis2=2)).sum(),
         }
 
-    slopes, found = jax.jacfwd(lambda values: (factors(values),) * 2, has_aux=True)(values)
-    return found | {f"{name} slopes": jnp.moveaxis(slope, -1, 0) for name, slope in slopes.items()}
+    def slopes(step: Array) -> dict[str, Array]:
+        """For M = L L', dL = L H, where H is the lower half of L^-1 dM L^-T."""
+        change = inverse @ jax.jvp(correlations, (values,), (step,))[1] @ inverse.mT
+        half = change * (np.tri(len(real.T)) - np.eye(len(real.T)) / 2)
+        return jax.jvp(results, (root, inverse), (root @ half, -half @ inverse))[1]
+
+    # Not by LAPACK: JAX spreads a batch of its calls over the threads that run our kernels, and can deadlock.
+    upper, pivots = whiten(correlations(values).T)
+    inverse = jnp.where((pivots > 0).all(), upper.T, jnp.nan)
+    root = jnp.tril(correlations(values) @ inverse.mT)
+    each = jax.vmap(slopes)(jnp.eye(len(values)))
+    return results(root, inverse) | {f"{name} slopes": slope for name, slope in each.items()}
 
 
 def log_likelihood(values: Array, limits: Limits, arrays: Mapping[str, Array], uniforms: Uniforms | None) -> Array:

@@ -59,8 +59,13 @@ class AtOneTime:
         lower = namespace(values).tril(values.reshape(self.size, self.size), -1)
         return lower + lower.T + np.eye(self.size)
 
-    def in_range(self, values: Array) -> Array:
-        return jnp.isfinite(jnp.linalg.cholesky(self._matrix(values))).all()
+    def in_range(self, values: AnyArray) -> AnyArray:
+        """Whether the matrix is positive definite, as it is if every pivot is positive."""
+        rest, positive = self._matrix(values), True
+        for _ in range(self.size):
+            positive &= rest[0, 0] > 0
+            rest = rest[1:, 1:] - rest[1:, :1] * rest[0, 1:] / namespace(rest).where(positive, rest[0, 0], 1.0)
+        return positive
 
     def between(self, values: AnyArray, one: AnyArray, other: AnyArray) -> AnyArray:
         return self._matrix(values)[one.astype(int), other.astype(int)]
@@ -73,7 +78,7 @@ class AtOneTime:
             )
         if not np.allclose(self._matrix(values).ravel(), values):
             return "the matrix of Joint is no correlation matrix. Make it symmetric, with ones on its diagonal."
-        if np.linalg.eigvalsh(self._matrix(values))[0] <= 0:
+        if not self.in_range(values):
             return "the correlation matrix of Joint is not positive definite. Start the correlations nearer 0."
         return None
 
