@@ -91,9 +91,11 @@ def vpc(
         simulated_upper=upper,
         outside=(observed[:, 1] < lower) | (observed[:, 0] > upper),
     )
-    # The percentiles of whole numbers move in steps, and for few levels say little.
+    # The percentiles of whole numbers move in steps, and those of a binary response say nothing.
     discrete = np.repeat([study.discrete[own[0]] for _, own in cells], len(names))
-    table = table[discrete | (table["statistic"] != "mean")].reset_index(drop=True)
+    binary = discrete & (table.groupby("stratum")["simulated_upper"].transform("max") <= 1)
+    stepped, mean = table["statistic"].str.startswith("p"), table["statistic"] == "mean"
+    table = table[~(mean & ~discrete) & ~(stepped & binary)].reset_index(drop=True)
     fractions = table["statistic"] == "BQL fraction"
     verdict = (
         f"{table['outside'][~fractions].sum()} of {(~fractions).sum()} observed percentiles and "
