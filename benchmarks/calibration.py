@@ -63,14 +63,15 @@ def serial():
 
 def serial_npde():
     model = features.serial()
-    data = bql.simulate(model, features.serial_design(1000), features.SERIAL_TRUTH, seed=0)
+    studies = [bql.simulate(model, features.serial_design(1000), features.SERIAL_TRUTH, seed=k) for k in range(4)]
     for label, fitted in (("The true one", model.fix(features.SERIAL_TRUTH)), ("Fitted without `Serial`", oral1)):
-        table = bql.npde(bql.fit(fitted, data)).table()
+        tables = [bql.npde(bql.fit(fitted, data), seed).table() for seed, data in enumerate(studies)]
+        table = pd.concat([each.assign(before=each.groupby("ID").NPDE.shift()) for each in tables], ignore_index=True)
         yield {
             "Model": label,
-            "NPDE mean (SE 0.009)": f"{table.NPDE.mean():+.3f}",
-            "Variance (SE 0.013)": f"{table.NPDE.var():.3f}",
-            "Correlation at lag 1 (SE 0.010)": f"{table.NPDE.corr(table.groupby('ID').NPDE.shift()):+.3f}",
+            "NPDE mean (SE 0.005)": f"{table.NPDE.mean():+.3f}",
+            "Variance (SE 0.006)": f"{table.NPDE.var():.3f}",
+            "Correlation at lag 1 (SE 0.005)": f"{table.NPDE.corr(table.before):+.3f}",
         }
 
 
