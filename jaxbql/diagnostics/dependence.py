@@ -11,7 +11,7 @@ from jaxbql.diagnostics.prediction_errors import Npde
 from jaxbql.errors import ModelError
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.covariates import endpoint_labels
-from jaxbql.likelihood.series import resets
+from jaxbql.likelihood.methods import resets
 from jaxbql.report import parameter_plots
 from jaxbql.report.result import Result
 

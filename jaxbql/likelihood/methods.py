@@ -111,10 +111,15 @@ def describe_method(data: Data, method: str, terms: Terms) -> str:
     return f"{method}: {DESCRIPTIONS[method]} (imputed: {imputed}, {scale})"
 
 
+def resets(data: Data) -> np.ndarray:
+    """A number for each row, which rises at each new subject and each reset."""
+    return data.rows.subject + np.cumsum(data.rows.evid >= 3)
+
+
 def _continues_run(data: Data, below: np.ndarray) -> np.ndarray:
     """BQL rows whose subject's previous observation of the same endpoint is BQL too, with no reset between them."""
     rows = data.rows
-    period = rows.subject + np.cumsum(rows.evid >= 3)
+    period = resets(data)
     order = np.flatnonzero(rows.evid == 0)
     order = order[np.lexsort((rows.dvid[order], period[order]))]
     this, last = order[1:], order[:-1]

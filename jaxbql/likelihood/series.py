@@ -9,7 +9,7 @@ import numpy as np
 from jaxbql.data import Data
 from jaxbql.errors import ModelError
 from jaxbql.likelihood import chain, factored
-from jaxbql.likelihood.methods import refuse_rows
+from jaxbql.likelihood.methods import refuse_rows, resets
 from jaxbql.modeling.correlations import Decay, Pattern
 from jaxbql.modeling.terms import CENSORED, SKIP
 
@@ -19,11 +19,6 @@ MOST_LINKED = 1000  # censored records of one subject that are correlated with a
 def algebra(pattern: Pattern) -> ModuleType:
     """The module that lays out, scores and simulates such series."""
     return chain if pattern.markov else factored
-
-
-def resets(data: Data) -> np.ndarray:
-    """A number for each row, which rises at each new subject and each reset."""
-    return data.rows.subject + np.cumsum(data.rows.evid >= 3)
 
 
 def numbered(*keys: np.ndarray) -> np.ndarray:
