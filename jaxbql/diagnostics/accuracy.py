@@ -29,8 +29,7 @@ class IntegrationCheck(Result):
             placement, results = refinement.track(engine, refinement.at_levels(placement, level + step), x)
             values[str(rule)] = results[:, 0]
         # The fit refines its hardest subjects, so the last rule must too, or it could be the rougher of the two.
-        few = engine.traits.d <= rules.FEW_EFFECTS  # with more, a third of the error takes six times the points
-        refined, exact = exact_at(engine, placement, x, fit.tolerance / (3 if few else 1))
+        refined, exact = exact_at(engine, placement, x, fit.tolerance / 3)
         finer = ", more for hard subjects" if refined.check.level.max() >= _RUNGS or exact.points is not None else ""
         values[f"{ladder[_RUNGS]}{finer}"] = exact.values
         each = -2 * pd.DataFrame(values, pd.Index(fit.data.ids[scored], name="ID"))
@@ -44,12 +43,10 @@ class IntegrationCheck(Result):
         totals = pd.concat([pd.Series({"as fitted": fit.minus2ll}), each.sum(skipna=False)])
         table = pd.DataFrame({"minus2ll": totals, "from_finest": totals - totals.iloc[-1]}).rename_axis("rule")
         off = abs(table["from_finest"].iloc[0])
-        allowed = fit.tolerance + (0 if few else exact.error)
-        own_error = "" if few else f" and that rule's own error of {exact.error:.2g}"
         verdict = (
-            f"The fitted -2LL is {off:.2g} from the finest rule's, {'within' if off <= allowed else 'NOT within'} "
-            f"the tolerance of {fit.tolerance:g}{own_error}. "
-            f"Hardest subjects: ID {', '.join(map(str, self.subjects.index[:3]))}."
+            f"The fitted -2LL is {off:.2g} from the finest rule's, "
+            f"{'within' if off <= fit.tolerance else 'NOT within'} "
+            f"the tolerance of {fit.tolerance:g}. Hardest subjects: ID {', '.join(map(str, self.subjects.index[:3]))}."
         )
         draw = partial(parameter_plots.bars, values=table["from_finest"].iloc[:-1], label="-2LL less the finest rule's")
         super().__init__("Integration check", table, verdict, draw)
