@@ -8,6 +8,7 @@ import jax
 from jaxbql import examples, pk
 from jaxbql.data import Data, read_data
 from jaxbql.diagnostics.accuracy import integration_check
+from jaxbql.diagnostics.comparison import compare_fits
 from jaxbql.diagnostics.deletion import influence
 from jaxbql.diagnostics.dependence import autocorrelation
 from jaxbql.diagnostics.hypotheses import likelihood_ratio_test, score_test
@@ -15,10 +16,10 @@ from jaxbql.diagnostics.omission import omission_impact
 from jaxbql.diagnostics.prediction_errors import npde
 from jaxbql.diagnostics.predictive_check import vpc
 from jaxbql.diagnostics.records import bql_pattern, individual_profiles, residuals
+from jaxbql.diagnostics.screening import screen_covariates
 from jaxbql.errors import DataError, ModelError
 from jaxbql.fitting.job import fit
 from jaxbql.fitting.outcome import Fit, load_fit
-from jaxbql.fitting.predicting import predict, simulate
 from jaxbql.likelihood.marginal import Likelihood
 from jaxbql.modeling.correlations import Serial
 from jaxbql.modeling.distribution import Distribution
@@ -26,6 +27,10 @@ from jaxbql.modeling.laws import Joint, LogNormal, Normal, StudentT
 from jaxbql.modeling.model import Model, model
 from jaxbql.modeling.parameters import Block, Diagonal, Positive, Real
 from jaxbql.modeling.subject import baseline
+from jaxbql.outlook.forecasting import forecast
+from jaxbql.outlook.individual import individuals
+from jaxbql.outlook.predicting import predict
+from jaxbql.outlook.simulating import simulate
 from jaxbql.quadrature.bare import integrate
 from jaxbql.quadrature.rules import FixedNodes, GaussHermite, Laplace, QuasiMonteCarlo
 from jaxbql.repeats.many import compare_methods, fit_many
@@ -60,11 +65,14 @@ __all__ = [
     "baseline",
     "bootstrap",
     "bql_pattern",
+    "compare_fits",
     "compare_methods",
     "examples",
     "fit",
     "fit_many",
+    "forecast",
     "individual_profiles",
+    "individuals",
     "influence",
     "integrate",
     "integration_check",
@@ -79,6 +87,7 @@ __all__ = [
     "read_data",
     "residuals",
     "score_test",
+    "screen_covariates",
     "simulate",
     "simulation_study",
     "vpc",

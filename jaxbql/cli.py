@@ -31,6 +31,8 @@ from jaxbql.report.result import Result, as_csv
 _TABLES = (
     "estimates",
     "etas",
+    "individuals",
+    "covariates",
     "omission",
     "omission_subjects",
     "omission_records",

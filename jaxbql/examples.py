@@ -9,10 +9,10 @@ import pandas as pd
 
 from jaxbql import pk
 from jaxbql.data import Data, read_data
-from jaxbql.fitting.predicting import simulate
 from jaxbql.modeling.laws import Normal
 from jaxbql.modeling.model import model
 from jaxbql.modeling.parameters import Diagonal, Positive
+from jaxbql.outlook.simulating import simulate
 
 TRUTH = {"cl": 5.0, "v": 40.0, "ka": 1.2, "add": 0.05, "prop": 0.15, "sd(cl)": 0.3, "sd(v)": 0.25, "sd(ka)": 0.5}
 

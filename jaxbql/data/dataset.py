@@ -66,6 +66,7 @@ class Data:
     endpoints: tuple[str, ...] = ()  # the names in DVID on observations, sorted without regard to case; () for numbers
     logged: dict[int, float] = field(default_factory=dict)  # `rows.dvid`: base, where values and limits are logarithms
     notes: tuple[str, ...] = ()  # what the reader converted
+    planned_lloq: np.ndarray | None = None  # as stated on any row, also one without a value; NaN where none is
     _numbers: dict[str, np.ndarray] = field(default_factory=dict, init=False)
 
     def where(self, row: int) -> str:

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from jaxbql.data import dates, elapsed, events, exclusions, occasions, placeholders, sources
-from jaxbql.data.cells import count
+from jaxbql.data.cells import count, parse
 from jaxbql.data.censoring import observations
 from jaxbql.data.columns import Columns
 from jaxbql.data.dataset import Data, Rows
@@ -132,6 +132,7 @@ def read_data(
     numbers, endpoint_names = endpoints.numbered(observed)
     fields |= dict(subject=subject, time=times, dvid=numbers)
     earlier = source.skipped if isinstance(source, Data) else {"comment": table.comments}
+    planned = parse(columns.raw("lloq"))[0][order] if "lloq" in columns and (fields["evid"] == 2).any() else None
     if (np.diff(order) != 1).any():
         fields, bound = {name: values[order] for name, values in fields.items()}, bound[order]
     return Data(
@@ -147,6 +148,7 @@ def read_data(
         notes=(*(source.notes if isinstance(source, Data) else ()), *notes),
         endpoints=endpoint_names,
         logged={} if logged is None else _bases(numbers[observed], endpoints.log_base(logged)[observed]),
+        planned_lloq=planned,
     )
 
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
+from jaxbql.data.captions import captions
 from jaxbql.diagnostics.copies import for_each_copy
-from jaxbql.diagnostics.records import by_record
 from jaxbql.errors import ModelError
 from jaxbql.fitting.ascent import correct, gain
 from jaxbql.fitting.curvature import enough_subjects, score_products
@@ -16,6 +16,7 @@ from jaxbql.fitting.expansion import Expansion
 from jaxbql.fitting.objective import Anchored, natural_values
 from jaxbql.fitting.outcome import Fit
 from jaxbql.modeling.terms import SKIP, Terms
+from jaxbql.outlook.tables import by_record
 from jaxbql.report import parameter_plots
 from jaxbql.report.result import Result
 
@@ -123,7 +124,8 @@ class OmissionImpact(Result):
         return by_record(fit.data, {name: np.append(entry, 0)[place] for name, entry in columns.items()}, self._below)
 
     def _draw_both(self, figure: "Figure") -> None:
-        parameter_plots.omission(figure, self._table["shift_se"], self.records, f"Effect of {self._change}")
+        title, time = f"Effect of {self._change}", captions(self._fit.data).time
+        parameter_plots.omission(figure, self._table["shift_se"], self.records, title, time)
 
 
 def _corrected(fit: Fit, own: Expansion, other: Expansion, one_step: np.ndarray) -> tuple[np.ndarray, float]:

@@ -5,15 +5,18 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from jaxbql.diagnostics.binning import time_bins
+from jaxbql.data.binning import time_bins
+from jaxbql.data.captions import captions
 from jaxbql.diagnostics.copies import for_each_copy
 from jaxbql.diagnostics.filtering import filtered_tails
-from jaxbql.diagnostics.records import by_record, modelled_rows
+from jaxbql.diagnostics.records import modelled_rows
 from jaxbql.errors import ModelError
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.methods import TRUNCATING
 from jaxbql.likelihood.prediction import Predicted, is_certain
 from jaxbql.modeling.terms import CENSORED, SKIP, Terms
+from jaxbql.outlook.tables import by_record
+from jaxbql.outlook.timing import time_after_dose
 from jaxbql.report import record_plots
 from jaxbql.report.result import Result
 
@@ -38,7 +41,8 @@ class Npde(Result):
         below, above = low + np.random.default_rng(seed).random(len(described)) * (high - low)
         with np.errstate(invalid="ignore"):
             errors = np.where(below < above, 1, -1) * special.ndtri(np.maximum(np.minimum(below, above), 1e-300))
-        table = by_record(fit.data, {"PRED": predicted.value, "PD": below, "NPDE": errors}, described)
+        columns = {"TAD": time_after_dose(fit.data), "PRED": predicted.value, "PD": below, "NPDE": errors}
+        table = by_record(fit.data, columns, described)
         self.by_row = np.where(described, errors, np.nan)  # in the order of `data.rows`
 
         tests = table.groupby("DVID")["NPDE"].agg(records="count", mean="mean", variance="var")
@@ -57,9 +61,8 @@ class Npde(Result):
             verdict += f" The integral failed for {failed} records, which are NaN."
         if lacking := (modelled_rows(fit) & ~described).sum():
             verdict += f" {lacking} records have no NPDE, because their Distribution has no CDF."
-        super().__init__(
-            "Normalised prediction distribution errors", table, verdict, partial(record_plots.npde, table=table)
-        )
+        draw = partial(record_plots.npde, table=table, captions=captions(fit.data))
+        super().__init__("Normalised prediction distribution errors", table, verdict, draw)
 
     def summary(self) -> pd.DataFrame:
         return self._tests

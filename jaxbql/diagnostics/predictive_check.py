@@ -7,12 +7,16 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from jaxbql.diagnostics.binning import time_bins
+from jaxbql.data import Data
+from jaxbql.data.binning import time_bins
+from jaxbql.data.captions import captions
 from jaxbql.diagnostics.records import modelled_rows
 from jaxbql.errors import ModelError
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.covariates import covariate, endpoint_labels
 from jaxbql.likelihood.prediction import Predicted, simulate_values
+from jaxbql.outlook.tables import by_record
+from jaxbql.outlook.timing import time_after_dose
 from jaxbql.report import record_plots
 from jaxbql.report.result import Result, number
 
@@ -23,10 +27,16 @@ _BEYOND = 1e200  # stands for an open end, because interpolating with infinity g
 
 class Vpc(Result):
     def summary(self) -> pd.DataFrame:
-        table = self._table.assign(observed=self._table["shown"]).drop(
-            columns=["observed_lower", "observed_upper", "shown"]
-        )
+        table = self._table.assign(observed=self._table["shown"])
+        table = table.drop(columns=["observed_lower", "observed_upper", "shown", "first", "last"])[_informative(table)]
         return table if table["stratum"].any() else table.drop(columns="stratum")
+
+
+def _informative(table: pd.DataFrame) -> pd.Series:
+    """All rows but the BQL fractions of a stratum in which none is observed or expected."""
+    fractions = table["statistic"] == "BQL fraction"
+    some = fractions & ((table["observed_upper"] > 0) | (table["simulated_upper"] > 0))
+    return ~fractions | some.groupby(table["stratum"]).transform("any")
 
 
 def vpc(
@@ -54,7 +64,7 @@ def vpc(
     if prediction_corrected not in (False, True, None, "scale", "shift"):
         raise ModelError(f"prediction_corrected= is {prediction_corrected!r}. Give True, False, 'scale' or 'shift'.")
     data, study, rows = fit.data, fit.likelihood.study, fit.data.rows
-    along = rows.time if x.upper() == "TIME" else covariate(data, x, "vpc")[0]
+    along, x_label = _axis(data, x)
     cells = _cells(fit, along, bins, strata)
     if prediction_corrected and not (study.has_mean & ~study.discrete)[modelled_rows(fit)].all():
         raise ModelError("Prediction correction does not apply to whole numbers, or without a mean. Use strata=.")
@@ -80,8 +90,9 @@ def vpc(
     lower, median, upper = np.percentile(np.concatenate(simulated, axis=2).reshape(-1, n), [2.5, 50, 97.5], axis=1)
 
     names = [*(f"p{p:g}" for p in percentiles), "mean", "BQL fraction"]
-    labels = [(stratum, np.median(along[own]), len(own), name) for stratum, own in cells for name in names]
-    table = pd.DataFrame(labels, columns=["stratum", x, "records", "statistic"]).assign(
+    places = [(stratum, *np.percentile(along[own], [50, 0, 100]), len(own)) for stratum, own in cells]
+    labels = [(*place, name) for place in places for name in names]
+    table = pd.DataFrame(labels, columns=["stratum", x, "first", "last", "records", "statistic"]).assign(
         observed=np.where(observed[:, 0] == observed[:, 1], observed[:, 0], np.nan),
         observed_lower=observed[:, 0],
         observed_upper=observed[:, 1],
@@ -96,15 +107,47 @@ def vpc(
     binary = discrete & (table.groupby("stratum")["simulated_upper"].transform("max") <= 1)
     stepped, mean = table["statistic"].str.startswith("p"), table["statistic"] == "mean"
     table = table[~(mean & ~discrete) & ~(stepped & binary)].reset_index(drop=True)
-    fractions = table["statistic"] == "BQL fraction"
+    shown = table[_informative(table)]
+    kinds = shown["outside"].groupby(shown["statistic"] == "BQL fraction")
+    counts = [f"{own.sum()} of {len(own)} {'BQL fractions' if bql else 'observed percentiles'}" for bql, own in kinds]
     verdict = (
-        f"{table['outside'][~fractions].sum()} of {(~fractions).sum()} observed percentiles and "
-        f"{table['outside'][fractions].sum()} of {fractions.sum()} BQL fractions lie outside their 95% simulation "
-        "intervals. Under the right model, about one in twenty does."
+        f"{' and '.join(counts)} lie outside their 95% simulation intervals. Under the right model, about one in twenty "
+        "does."
     )
-    label = "prediction-corrected value" if prediction_corrected else "value"
-    draw = partial(record_plots.vpc, table=table, x=x, label=label, log=log, log_x=log_x)
-    return Vpc(f"Visual predictive check ({n} simulated studies)", table, verdict, draw)
+    binned, stratum = np.zeros(len(along), bool), np.empty(len(along), object)
+    for name, own in cells:
+        binned[own], stratum[own] = True, name
+    lloq = np.where(np.isfinite(lloq := data.assay_limits()[0]) & (not prediction_corrected), lloq, np.nan)
+    extras = {"stratum": stratum, "LLOQ": lloq, "factor": factor + 0 * along, "offset": offset + 0 * along}
+    records = by_record(data, extras | {x: along}, binned)
+    records["DV"] = records["DV"] * records["factor"] + records["offset"]
+    prefix = "corrected " if prediction_corrected else ""
+    records["caption"] = prefix + records["DVID"].map(captions(data).value)
+    draw = partial(record_plots.vpc, table=shown, records=records, x=x, label=x_label, log=log, log_x=log_x)
+    title = "Prediction-corrected visual" if prediction_corrected else "Visual"
+    return Vpc(f"{title} predictive check ({n} simulated studies)", table, verdict, draw)
+
+
+def _axis(data: Data, x: str) -> tuple[np.ndarray, str]:
+    """Each row's place along the horizontal axis, and its caption. Before any dose, the time after dose is 0."""
+    if x.upper() == "TIME":
+        return data.rows.time, captions(data).time
+    if x.upper() == "TAD" and data.column(x) is None:
+        return np.nan_to_num(time_after_dose(data)), f"{captions(data).time} after dose"
+    return covariate(data, x, "vpc")[0], x
+
+
+def needs_correction(fit: Fit) -> bool:
+    """Whether doses and covariates spread the records of a bin so far that a plain VPC would mostly show them."""
+    study = fit.likelihood.study
+    if not (study.has_mean & ~study.discrete)[modelled_rows(fit)].all():
+        return False
+    typical, cells = Predicted(study, fit.x).value, _cells(fit, fit.data.rows.time, None, None)
+    u = np.random.default_rng(0).standard_normal((fit.data.n_subjects, fit.likelihood.engine.traits.d))
+    varied = Predicted(study, fit.x, u)
+    with np.errstate(invalid="ignore"):
+        chance = (varied.value - typical) ** 2 + varied.scale**2 * np.where(study.logged, varied.value**2, 1)
+        return bool(np.mean([typical[own].var() > chance[own].mean() for _, own in cells]) > 0.5)
 
 
 def _cells(

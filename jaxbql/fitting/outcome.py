@@ -17,11 +17,11 @@ from jaxbql.fitting import printout, saving
 from jaxbql.fitting.expansion import Expansion
 from jaxbql.fitting.intervals import normal_quantile, wald_interval
 from jaxbql.fitting.status import Flag, Problem, Status
+from jaxbql.likelihood.effects import Effects
 from jaxbql.likelihood.marginal import Likelihood
 from jaxbql.modeling.model import Model, Value
 from jaxbql.modeling.terms import DENSITY
-from jaxbql.quadrature.placement import CLOSELY, explore
-from jaxbql.quadrature.refinement import unplaced
+from jaxbql.quadrature.refinement import highest_modes
 from jaxbql.report.result import Result
 
 _INSIDE = 1 - 1e-12  # a factor on correlations that leaves their matrix just positive definite
@@ -146,6 +146,14 @@ class Fit:
         return pd.DataFrame(np.where(np.logical_or.outer(missing, missing), np.nan, matrix), names, names)
 
     @cached_property
+    def condition_number(self) -> float:
+        """The largest eigenvalue of the estimates' correlation matrix over the smallest; NaN without one."""
+        names = [name for name, se in self.standard_errors.items() if se > 0]
+        se = np.array([self.standard_errors[name] for name in names])
+        values = np.linalg.eigvalsh(self.cov.loc[names, names].to_numpy() / np.outer(se, se))
+        return (float(values[-1] / values[0]) if values[0] > 0 else math.inf) if names else math.nan
+
+    @cached_property
     def se(self) -> dict[str, Value]:
         """Zero for a fixed parameter, and NaN for one that has no standard error."""
         return self._named(self.standard_errors)
@@ -167,23 +175,14 @@ class Fit:
     @cached_property
     def modes(self) -> np.ndarray:
         """Each subject's highest mode, on the standard-normal scale."""
-        start = unplaced(self.likelihood.engine, np.arange(self.data.n_subjects), self.x)
-        return explore(self.likelihood.engine, start, start.nodes.frame.anchor, CLOSELY).centres
+        return highest_modes(self.likelihood.engine, self.x)
 
     @cached_property
     def etas(self) -> pd.DataFrame:
         """Conditional modes of the random effects, one row a subject; `name[k]` is the subject's k-th occasion."""
-        study, columns = self.likelihood.study, {}
-        draws = self.model.space.etas(list(self.x[len(self.model.theta) :]), list(self.modes.T), study.occasions)
-        for block in self.model.effects:
-            for name in block.names:
-                for k, values in enumerate(draws[name]):
-                    if block.per:
-                        seen = np.isin(np.arange(len(values)), self.data.rows.subject[study.occasion[block.per] == k])
-                        columns[f"{name}[{k + 1}]"] = np.where(seen, values, np.nan)
-                    else:
-                        columns[name] = values
-        return pd.DataFrame(columns, index=pd.Index(self.data.ids, name="ID"))
+        effects = Effects(self.likelihood.study)
+        values = np.where(effects.seen, self.modes @ effects.root(self.x).T, np.nan)
+        return pd.DataFrame(values, pd.Index(self.data.ids, name="ID"), effects.labels)
 
     def table(self, level: float = 0.95) -> pd.DataFrame:
         """Estimates with Wald intervals, formed on the log or logit scale for a bounded parameter."""

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxbql.likelihood.methods import describe_method
 from jaxbql.quadrature import rules
 from jaxbql.report import page
-from jaxbql.report.result import Result, as_text
+from jaxbql.report.result import Result, as_text, number
 
 if TYPE_CHECKING:
     from jaxbql.fitting.outcome import Fit
@@ -34,6 +34,8 @@ def facts(fit: "Fit") -> dict[str, str]:
     }[None if fit.stopped else fit.covariance]
     if fit.measured_se_error and fit.covariances:
         errors += f" (integration error at most about {max(fit.measured_se_error, 0.001):.1%})"
+    if not np.isnan(fit.condition_number):
+        errors += f"\ncondition number {number(float(f'{fit.condition_number:.3g}'))}"
     error = "unchecked" if np.isnan(fit.integration_error) else f"at most about {fit.integration_error:.2g}"
     return {
         "Data": str(fit.data),

@@ -29,7 +29,7 @@ def refuse_crossing(model: Model, trace: Snapshot, retrace: Callable[[int], Snap
     `padded` says that some subject's arrays hold more than its observations, so that even their length means nothing.
     An axis that only happens to have the records' length can look like theirs; a second trace settles that.
     """
-    jaxpr = trace.traced.jaxpr
+    jaxpr = trace.whole.jaxpr
     constants = [var for var in trace.column_variables.values() if not shape_of(var)]
     _refuse(model, _first(jaxpr, constants, _summarises_scalar), "takes a mean, median, sum or extreme of one value")
 
@@ -48,8 +48,8 @@ def refuse_crossing(model: Model, trace: Snapshot, retrace: Callable[[int], Snap
 
 def interpolates(trace: Snapshot) -> bool:
     """Whether the model gives the records to `jnp.interp` as its table, which is right if it has every row."""
-    reached = dependents(trace.traced.jaxpr, _record_inputs(trace))
-    tables = (equation.invars[1:3] for equation in trace.traced.jaxpr.eqns if _name(equation) == "_interp")
+    reached = dependents(trace.whole.jaxpr, _record_inputs(trace))
+    tables = (equation.invars[1:3] for equation in trace.whole.jaxpr.eqns if _name(equation) == "_interp")
     return any(among(table, reached) for table in tables)
 
 
@@ -113,7 +113,7 @@ def _crossing(trace: Snapshot) -> JaxprEqn | None:
         along = (shape_of(var)[axis] for var, axis in _axes_worked_along(equation) if var in by_record)
         return after < before or length in along
 
-    return _first(trace.traced.jaxpr, _record_inputs(trace), test)
+    return _first(trace.whole.jaxpr, _record_inputs(trace), test)
 
 
 def _axes_worked_along(equation: JaxprEqn) -> Iterator[tuple[Atom, int]]:
@@ -142,9 +142,9 @@ def _axes_worked_along(equation: JaxprEqn) -> Iterator[tuple[Atom, int]]:
 
 def _by_place(trace: Snapshot) -> JaxprEqn | None:
     """The first equation that makes or reads an array with the records' length and entries of its own."""
-    jaxpr, shape = trace.traced.jaxpr, shape_of(trace.inputs.time)
+    jaxpr, shape = trace.whole.jaxpr, shape_of(trace.inputs.time)
     by_record = dependents(jaxpr, _record_inputs(trace))
-    constants = zip(jaxpr.constvars, trace.traced.consts, strict=True)
+    constants = zip(jaxpr.constvars, trace.whole.consts, strict=True)
     fixed = {var for var, array in constants if shape_of(var) == shape and len(np.unique(jax.device_get(array))) > 1}
     for equation in jaxpr.eqns:
         results = [var for var in equation.outvars if shape_of(var) == shape and var not in by_record]
@@ -160,7 +160,7 @@ def _differing_number(trace: Snapshot, other: Snapshot) -> JaxprEqn | None:
     def numbers(equation: JaxprEqn) -> str:
         return repr([np.asarray(atom.val).tolist() for atom in equation.invars if isinstance(atom, Literal)])
 
-    pairs = zip(trace.traced.jaxpr.eqns, other.traced.jaxpr.eqns, strict=False)
+    pairs = zip(trace.whole.jaxpr.eqns, other.whole.jaxpr.eqns, strict=False)
     return next((one for one, two in pairs if _name(one) == _name(two) and numbers(one) != numbers(two)), None)
 
 

@@ -101,8 +101,11 @@ class Conditional:
     def _at_zero(self, x: Array, data: Arrays) -> dict[Var, AnyArray]:
         return self._given(pieces(x, self.shapes), None, data, self._snapshot.inputs.theta)
 
-    def outputs(self, x: list[Array], u: list[Array], data: Arrays) -> Outputs:
-        return self._snapshot.evaluate(self._given(x, u, data, self._snapshot.inputs.theta), self._snapshot.outputs)
+    def outputs(self, x: list[Array], u: list[Array], data: Arrays) -> tuple[Outputs, list[Array]]:
+        """What the model gives for its laws, and its named outputs."""
+        snapshot = self._snapshot
+        wanted = snapshot.outputs, list(snapshot.named.values())
+        return snapshot.evaluate(self._given(x, u, data, snapshot.inputs.theta), wanted)
 
     def _typical(self, x: Array, data: Arrays) -> Array:
         """(d,): the typical value beside each of one subject's effects, or 0 if the trace shows none."""

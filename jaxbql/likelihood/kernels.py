@@ -1,8 +1,8 @@
 """The compiled kernels for one bucket's shape. All of them rest on one subject's `Conditional`."""
 
 import functools
-from collections.abc import Hashable, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Literal, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxbql.likelihood.conditional import Arrays, Conditional, terms_in
 from jaxbql.likelihood.study import Study
 from jaxbql.likelihood.tracing import Outputs, Snapshot
 from jaxbql.modeling.terms import CENSORED, SKIP
-from jaxbql.quadrature import rules, running
+from jaxbql.quadrature import rules, running, weighted
 from jaxbql.quadrature.integrand import Traits, pieces
 from jaxbql.quadrature.sums import Detail
 from jaxbql.quadrature.tasks import Task, perform
@@ -21,7 +21,9 @@ from jaxbql.runtime.lanes import map_last
 from jaxbql.runtime.rows import RowKernel
 from jaxbql.runtime.staging import Tree
 
-KernelName = Task | Literal["laws", "tails"]
+AtNodes = Literal["parts", "predictions", "outputs"]  # what a kernel gives at a tile of given nodes
+KernelName = Task | AtNodes | Literal["laws", "tails", "nodes"]
+_VALUES_IN_A_CALL = 2**17  # that a CPU returns from tiles of nodes
 
 
 class _Layout(NamedTuple):
@@ -68,7 +70,7 @@ class Kernels:
         layout = self._cpu_layout(name) if on_cpu() else self._accelerator_layout(name, rows, tiles, traced=traced)
         if (key := (name, layout, in_use())) not in self._kernels:
             # An explicit solver's loop gains nothing from slow compilation.
-            quick = (self.noisy and not self._snapshot.usage.stiff) or name in ("laws", "tails")
+            quick = (self.noisy and not self._snapshot.usage.stiff) or not _is_task(name)
             function = functools.partial(self._on_rows, name, layout.tiles)
             named = self.key and (self.key, name, layout.tiles)
             self._kernels[key] = RowKernel(named, function, layout.block, layout.capacity, quick=quick)
@@ -77,13 +79,16 @@ class Kernels:
     def _cpu_layout(self, name: KernelName) -> _Layout:
         if name == "tails":
             return _Layout(8, 256, None)
+        if not (_is_task(name) or name == "laws"):
+            size = self._layout["time"][0] if name in ("parts", "predictions") else self._d
+            return _Layout(1, max(_VALUES_IN_A_CALL // (running.TILE * max(size, 8)), 1), None)
         in_cache = min(1 << max((512 // self.slots).bit_length() - 1, 0), 32)
         return _Layout(32 if isinstance(name, Detail) else in_cache if name == "search" else 2 * in_cache, 256, None)
 
     def _accelerator_layout(self, name: KernelName, rows: int, tiles: int, *, traced: bool) -> _Layout:
         d = self._d
         if not isinstance(name, Detail):
-            block = width(rows, self.slots * {"search": 2 * d + 1, "laws": 1, "tails": running.TILE}[name])
+            block = width(rows, self.slots * {"search": 2 * d + 1, "laws": 1}.get(name, running.TILE))
             return _Layout(block, STEPS * block, None)
         lanes = self.slots * rules.tile_size(d)
         block = rows if traced else STEPS * width(rows, lanes)
@@ -101,15 +106,32 @@ class Kernels:
             x, u = inputs
             return map_last(self._laws, pieces(x, self._conditional.shapes), list(u), data, mapped=(True, True, True))
         if name == "tails":
-            rows = jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), (*inputs, data))
-            each = jax.lax.map(lambda row: self._tails(*row), rows, batch_size=None if on_cpu() else len(live))
-            return jnp.moveaxis(each, 0, -1)
-        return perform(name, self._conditional.integrand, data, live, shared, inputs, tiles)
+            return _each_row(self._tails, *inputs, data)
+        integrand = self._conditional.integrand
+        if name == "nodes":
+            x, *where = inputs
+            ready = integrand.ready(x, data)
+            return _each_row(functools.partial(weighted.log_weights, integrand), ready.x, ready.data, *where)
+        if _is_task(name):
+            return perform(name, integrand, data, live, shared, inputs, tiles)
+        return _each_row(functools.partial(self._at_nodes, name), *inputs, data)
 
-    def _laws(self, x: list[Array], u: list[Array], data: Arrays) -> tuple[Outputs, list[tuple[Array, Array]]]:
-        """What the model gives, and each endpoint's prediction and squared scale."""
-        outputs, families = self._conditional.outputs(x, u, data), self._snapshot.families.values()
-        return outputs, [family.summary(parts) for family, parts in zip(families, outputs.laws, strict=True)]
+    def _laws(self, x: list[Array], u: list[Array], data: Arrays) -> tuple[Outputs, list[Tree], list[Array]]:
+        """What the model gives for its laws, each endpoint's prediction and squared scale, and its named outputs."""
+        (outputs, named), families = self._conditional.outputs(x, u, data), self._snapshot.families.values()
+        return outputs, [family.summary(parts) for family, parts in zip(families, outputs.laws, strict=True)], named
+
+    def _at_nodes(self, name: KernelName, x: Array, u: Array, data: Arrays) -> Tree:
+        def one(u: list[Array]) -> Tree:
+            outputs, summaries, named = self._laws(pieces(x, self._conditional.shapes), u, data)
+            if name == "outputs":
+                return named
+            if name == "parts":
+                return outputs
+            own = [dvid is None or data["dvid"] == dvid for dvid in self._snapshot.families]
+            return jnp.select(own, [mean for mean, _ in summaries], jnp.nan * data["time"])
+
+        return map_last(one, list(u), mapped=(True,))
 
     def _tails(self, x: Array, value: Array, tile: running.Tile, data: Arrays) -> Array:
         """`running_sums` of each record's probabilities of lying below and above its `value`."""
@@ -120,10 +142,22 @@ class Kernels:
         above = below._replace(side=-below.side, far=None)
 
         def terms(u: list[Array]) -> tuple[Array, Array]:
-            laws = conditional.outputs(pieces(x, conditional.shapes), u, data)
+            laws = conditional.outputs(pieces(x, conditional.shapes), u, data)[0]
             own, *tails = (
                 sum(conditional.by_endpoint(laws, each, data, lacking), 0 * role) for each in (scored, below, above)
             )
             return own, jnp.stack(tails)
 
         return running.running_sums(lambda u: map_last(terms, list(u), mapped=(True,)), tile)
+
+
+def _is_task(name: KernelName) -> TypeGuard[Task]:
+    return name == "search" or isinstance(name, Detail)
+
+
+def _each_row(function: Callable[..., Tree], *arrays: Tree) -> Tree:
+    """With the rows on the last axis: one after another on a CPU, and all at once on an accelerator."""
+    rows = jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), arrays)
+    together = None if on_cpu() else len(jax.tree.leaves(rows)[0])
+    each = jax.lax.map(lambda row: function(*row), rows, batch_size=together)
+    return jax.tree.map(lambda array: jnp.moveaxis(array, 0, -1), each)

@@ -103,6 +103,8 @@ def terms_for_values(data: Data, method: str, terms: Terms, values: np.ndarray, 
 def describe_method(data: Data, method: str, terms: Terms) -> str:
     """What the method does, with the values that it put in place of BQL records."""
     values = terms.near[(data.rows.cens == 1) & (terms.role == DENSITY)]
+    if not data.rows.cens.any() and method not in TRUNCATING:
+        return f"{method}, but no record is censored"
     if not len(values):
         return f"{method}: {DESCRIPTIONS[method]}"
     low, high = f"{values.min():.4g}", f"{values.max():.4g}"

@@ -58,7 +58,7 @@ def _refuse_several_endpoints(model: str, data: Data, trace: Snapshot) -> None:
 def _refuse_other_compartment(model: str, data: Data, compartments: dict[int, str]) -> None:
     """A sample's CMT of 0 stands for the usual one. Beside samples of a modelled compartment, others are responses."""
     samples = data.rows.evid == 0
-    if compartments and not np.isin(data.rows.cmt[samples], [0, *compartments]).any():
+    if compartments and samples.any() and not np.isin(data.rows.cmt[samples], [0, *compartments]).any():
         listing = " and ".join(f"{number} ({name})" for number, name in sorted(compartments.items()))
         problem = (
             f"the sample is from compartment {data.rows.cmt[samples][0]}, but {model}() reads compartment {listing}. "
@@ -79,7 +79,7 @@ def _refuse_dose_columns_on_arrival(model: str, data: Data, trace: Snapshot) -> 
     for column, var in trace.column_variables.items():
         if trace.columns[column] and marked and among(marked, dependents(jaxpr, [var])):
             on_samples = np.asarray(data.column(column.name))[data.rows.evid == 0]
-            if spelling(column.name) in dose_headers or not on_samples.any():
+            if spelling(column.name) in dose_headers or (len(on_samples) and not on_samples.any()):
                 raise ModelError(
                     f"{model}() computes f=, rate= or duration= from {column.name}, which describes the dose rows. A "
                     "lagged or ADDL dose takes these from the row after its arrival, as in NONMEM. To take them from "

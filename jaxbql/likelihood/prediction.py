@@ -29,24 +29,34 @@ def kernel_vector(model: Model, params: Mapping[str, ArrayLike] | None) -> np.nd
 
 
 class Predicted:
-    """Every observation's law at standardised effects u (..., subjects, d), by default 0.
+    """Every sampled row's law at standardised effects u (..., subjects, d), by default 0, and x (p,) or (..., p).
 
-    Results are arrays (..., rows) in the order of `data.rows`, and NaN on rows that are not observations.
+    Results are arrays (..., rows) in the order of `data.rows`, and NaN on the other rows.
     """
 
     def __init__(self, study: Study, x: np.ndarray, u: np.ndarray | None = None) -> None:
         u = np.zeros((study.data.n_subjects, max(study.effects, 1))) if u is None else u
         draws, engine = u.reshape(-1, *u.shape[-2:]), build(study, None)
-        self._study, self._leading, self._outputs, summaries = study, u.shape[:-2], [], []
+        each_x = np.broadcast_to(x, (*u.shape[:-2], x.shape[-1])).reshape(len(draws), x.shape[-1])
+        self._study, self._leading, self._outputs, self._named, summaries = study, u.shape[:-2], [], [], []
         for bucket in study.buckets:
             subjects = np.tile(bucket.subjects, len(draws))
-            inputs = np.broadcast_to(x, (len(subjects), len(x))), draws[:, bucket.subjects].reshape(len(subjects), -1)
+            inputs = each_x.repeat(len(bucket.subjects), 0), draws[:, bucket.subjects].reshape(len(subjects), -1)
             live = np.ones(len(subjects), bool)
-            outputs, summary = engine.run("laws", subjects, live, inputs, (), 1 * live)
+            outputs, summary, named = engine.run("laws", subjects, live, inputs, (), 1 * live)
             self._outputs.append(outputs)
+            self._named.append(named)
             summaries.append(summary)
         self.value = self._by_row(lambda bucket, endpoint: summaries[bucket][endpoint][0])
         self.scale = np.sqrt(self._by_row(lambda bucket, endpoint: summaries[bucket][endpoint][1]))
+
+    def named(self) -> dict[str, np.ndarray]:
+        """The outputs that the model returns beside its laws."""
+
+        def output(number: int) -> np.ndarray:
+            return self._by_row(lambda bucket, _: self._named[bucket][number])
+
+        return {name: output(number) for number, name in enumerate(self._study.snapshot.named)}
 
     def _by_row(self, results: Callable[[int, int], ArrayLike]) -> np.ndarray:
         """From `results(bucket, endpoint)`, which has a row for each draw of each subject."""
@@ -70,7 +80,7 @@ class Predicted:
             family, parts = self._law(bucket, endpoint)
             rows = np.tile(self._study.buckets[bucket].rows, (math.prod(self._leading), 1))
             own = take(terms._replace(role=np.where(self._study.endpoint == endpoint, terms.role, SKIP)), rows)
-            return _log_terms(family, parts, own if family.has_tails else own._replace(side=None))
+            return log_terms_by_draw(family, parts, own if family.has_tails else own._replace(side=None))
 
         return self._by_row(results)
 
@@ -84,7 +94,7 @@ class Predicted:
                 return np.full(shape, np.nan)
             if "sample" not in family.methods:
                 raise ModelError(f"Simulation needs a sample method, which this {family.name} lacks. Give it one.")
-            return _sample(family, parts, generator.integers(2**52, size=shape).astype(float))
+            return values_by_draw(family, parts, generator, shape[0])
 
         return self._by_row(results)
 
@@ -98,8 +108,13 @@ class Predicted:
 
 
 @partial(jax.jit, static_argnums=0)
-def _log_terms(family: Family, parts: list[Array], terms: Terms) -> Array:
+def log_terms_by_draw(family: Family, parts: list[Array], terms: Terms) -> Array:
     return jax.vmap(family.log_terms)(parts, terms)
+
+
+def values_by_draw(family: Supplied, parts: list[np.ndarray], generator: np.random.Generator, draws: int) -> Array:
+    """A value for each record, where each of the parts has a row for each draw."""
+    return _sample(family, parts, generator.integers(2**52, size=(draws, family.records)).astype(float))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -108,8 +123,8 @@ def _sample(family: Supplied, parts: list[Array], seeds: Array) -> Array:
 
 
 def require_finite(study: Study, values: np.ndarray, when: str, among: np.ndarray | None = None) -> None:
-    bad = ~np.isfinite(values).reshape(-1, values.shape[-1]).all(0) & (study.data.rows.evid == 0)
-    bad = bad if among is None else bad & among
+    bad = ~np.isfinite(values).reshape(-1, values.shape[-1]).all(0)
+    bad &= study.data.rows.evid == 0 if among is None else among
     if bad.any():
         problem = f"{study.model.name}() gives no finite result {when}: {_causes(study, int(bad.argmax()))}"
         refuse_rows(study.data, bad, problem, ModelError)
@@ -139,8 +154,18 @@ def simulate_values(
     study: Study, x: np.ndarray, generator: np.random.Generator, count: int, floor: np.ndarray | float = -np.inf
 ) -> np.ndarray:
     """Uncensored values (count, rows) for new subjects under the study's design, each conditioned on its `floor`."""
-    u = generator.standard_normal((count, study.data.n_subjects, max(study.effects, 1)))
-    predicted, floor = Predicted(study, x, u), np.broadcast_to(floor, study.endpoint.shape)
+    return values_about(study, Predicted(study, x, new_effects(study, generator, count)), generator, floor)
+
+
+def new_effects(study: Study, generator: np.random.Generator, count: int) -> np.ndarray:
+    return generator.standard_normal((count, study.data.n_subjects, max(study.effects, 1)))
+
+
+def values_about(
+    study: Study, predicted: Predicted, generator: np.random.Generator, floor: np.ndarray | float = -np.inf
+) -> np.ndarray:
+    """A draw from each of the laws in `predicted` (count, rows), whose correlations must be alike in every row."""
+    floor = np.broadcast_to(floor, study.endpoint.shape)
     scaled = [(family, own) for family, own in study.rows_by_family() if isinstance(family, Scaled)]
     z, values = np.zeros_like(predicted.value), predicted.draws(generator)
     for family, own in scaled:

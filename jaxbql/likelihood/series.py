@@ -47,8 +47,8 @@ class Series(NamedTuple):
 
     @classmethod
     def of(cls, data: Data, model: str, pattern: Pattern, place: np.ndarray, endpoint: np.ndarray) -> "Series":
-        """`place` is that of each row's law among the correlated ones, or -1. `endpoint` tells measurements apart."""
-        rows, own = data.rows, (place >= 0) & (data.rows.evid == 0)
+        """`place` is that of each record's law among the correlated ones, or -1. `endpoint` tells series apart."""
+        rows, own = data.rows, place >= 0
         if isinstance(pattern, Decay):
             along = rows.time if pattern.by in (None, "TIME") else _column(data, model, str(pattern.by), own)
             return cls(pattern, np.where(own, numbered(resets(data), endpoint), -1), along)

@@ -17,8 +17,10 @@ from jaxbql.likelihood.covariates import covariate, endpoint_labels, occasions
 from jaxbql.likelihood.exponentiated import is_exponentiated
 from jaxbql.likelihood.methods import TRUNCATING, record_terms, refuse_rows
 from jaxbql.likelihood.mismatches import refuse_mismatches
+from jaxbql.likelihood.padding import padded, rounded, split
+from jaxbql.likelihood.returned import Link
 from jaxbql.likelihood.series import Series, numbered
-from jaxbql.likelihood.tracing import Column, Link, Setting, Snapshot, snapshot
+from jaxbql.likelihood.tracing import Column, Setting, Snapshot, snapshot
 from jaxbql.modeling.model import Model
 from jaxbql.modeling.scaled import Scaled
 from jaxbql.modeling.subject import NeedsEveryRow
@@ -30,14 +32,13 @@ from jaxbql.runtime.smoothness import JUMPS, TIMING, reaches
 
 MOST_EFFECTS = 60
 MOST_SLOTS = 200_000  # records and dosing events of one subject
-_WORTH_COMPILING = 20_000  # padded slots that a further bucket, with kernels of its own, must save
 _TRACING_FINER = threading.Lock()
 
 
 class Bucket(NamedTuple):
     subjects: np.ndarray  # (n,)
     rows: np.ndarray  # (n, records): index into data.rows; padding repeats the last
-    observed: np.ndarray  # (n, records): an observation, not padding or a dose row
+    observed: np.ndarray  # (n, records): a sampled row, not padding or a dose
     arrays: dict[str, np.ndarray]  # each (n,), (n, records) or (n, events)
     snapshot: Snapshot
 
@@ -45,13 +46,28 @@ class Bucket(NamedTuple):
 class Study:
     """All that a likelihood needs besides the BQL method and the rule."""
 
-    def __init__(self, model: Model, data: Data, *, fine: bool = False) -> None:
-        """With `fine`, ODEs are solved far more finely than the model asks."""
+    def __init__(
+        self,
+        model: Model,
+        data: Data,
+        sampled: np.ndarray | None = None,
+        *,
+        fine: bool = False,
+        roomy: bool = False,
+        like: "Study | None" = None,
+    ) -> None:
+        """The model is evaluated on the `sampled` rows, by default the observations.
+
+        With `fine`, ODEs are solved far more finely than the model asks. `roomy` is as in `rounded`. Studies that are
+        `like` one with the same function share their traces.
+        """
         if not isinstance(model, Model):
             raise ModelError(f"{model!r} is not a model. Decorate the function with @bql.model(theta=..., eta=...).")
         if not jax.config.read("jax_enable_x64"):
             raise ModelError('jaxbql needs float64. Call jax.config.update("jax_enable_x64", True).')
-        self.model, self.data, self._fine = model, data, fine
+        self.model, self.data, self._fine, self._roomy = model, data, fine, roomy
+        self.sampled = data.rows.evid == 0 if sampled is None else sampled
+        self._traces: dict[Hashable, Snapshot] = like._traces if like else {}
         self._finer: list[Study] = []
         self._columns: dict[Column, tuple[np.ndarray, bool]] = {}
         self.occasion = {block.per: occasions(data, block.per) for block in model.effects if block.per}
@@ -62,7 +78,7 @@ class Study:
                 f"A subject has {self.effects} random effects, counting each occasion, over the limit of "
                 f"{MOST_EFFECTS}. Merge occasions, or declare fewer effects."
             )
-        if not (data.rows.evid == 0).any():
+        if not self.sampled.any():
             raise DataError(f"{data.source} has no observation rows. Add rows with EVID = 0.")
         try:
             self.buckets = self._pack(every_row=False)
@@ -129,7 +145,8 @@ class Study:
         places[list(link.endpoints)] = link.places
         by_compartment = Column("CMT", first=False) in self.snapshot.columns
         measured = numbered(rows.dvid, rows.cmt) if by_compartment else rows.dvid
-        return Series.of(self.data, self.model.name, link.pattern, places[self.endpoint], measured)
+        place = np.where(self.sampled & (self.endpoint >= 0), places[self.endpoint], -1)
+        return Series.of(self.data, self.model.name, link.pattern, place, measured)
 
     def rows_by_family(self) -> list[tuple[Family, np.ndarray]]:
         return [(family, self.endpoint == k) for k, family in enumerate(self.families.values())]
@@ -185,7 +202,7 @@ class Study:
         return self._columns[column][1]
 
     def _endpoints(self) -> np.ndarray:
-        """Each row's place in `families`."""
+        """Each row's place in `families`, or -1 if it is no observation and its DVID has no law."""
         rows = self.data.rows
         if None in self.families:
             return np.zeros_like(rows.dvid)
@@ -194,7 +211,7 @@ class Study:
             label = endpoint_labels(self.data)[lawless][0]
             problem = f"{self.model.name}() returns no law for this row's DVID, {label}. Add one."
             refuse_rows(self.data, lawless, problem, ModelError)
-        return matches.argmax(1)
+        return np.where(matches.any(1), matches.argmax(1), -1)
 
     def _changes_within_periods(self, traced: Snapshot) -> bool:
         """Whether a value that was taken to change only at a reset may change on other rows."""
@@ -208,8 +225,16 @@ class Study:
         timed = jax.tree.leaves((traced.inputs.time, traced.inputs.doses))
         return reaches(traced.traced.jaxpr, changing + timed, {BY_PERIOD})
 
+    def _remembered(self, shape: tuple[int, int], setting: Setting) -> Snapshot:
+        schedule = setting.schedule
+        key = shape, schedule.features, *map(tuple, (schedule.per_record, schedule.per_event)), setting[2:]
+        known = self._traces.get(key)
+        if known is None or any(self._varies(column) != varies for column, varies in known.columns.items()):
+            known = self._traces[key] = snapshot(self.model, shape, setting)
+        return known
+
     def _trace(self, shape: tuple[int, int], setting: Setting, *, padded: bool) -> Snapshot:
-        traced, rows = snapshot(self.model, shape, setting), self.data.rows
+        traced, rows = self._remembered(shape, setting), self.data.rows
         if not setting.every_row and self._changes_within_periods(traced):
             raise NeedsEveryRow
         if interpolates(traced):
@@ -223,7 +248,7 @@ class Study:
 
     def _pack(self, *, every_row: bool, delays: bool = False) -> list[Bucket]:
         data, rows = self.data, self.data.rows
-        records = np.arange(len(rows.evid)) if every_row else np.flatnonzero(rows.evid == 0)
+        records = np.arange(len(rows.evid)) if every_row else np.flatnonzero(self.sampled)
         schedule = build_schedule(data, records, delays=delays)
         self.limited_delays = schedule.limits_delays()  # subjects
         setting = Setting(schedule, self._varies, 2 * len(data.columns) + 8, data.endpoints, every_row, self._fine)
@@ -237,12 +262,11 @@ class Study:
         starts = np.cumsum(sizes, axis=1) - sizes
 
         def bucket(subjects: np.ndarray) -> Bucket:
-            shape = (_rounded(sizes[0, subjects].max()), _rounded(sizes[1, subjects].max()))
-            (record, real), (event, valid) = (
-                _padded(starts[k, subjects], sizes[k, subjects], shape[k]) for k in (0, 1)
-            )
+            most_records, most_events = (rounded(size, roomy=self._roomy) for size in sizes[:, subjects].max(1))
+            shape = most_records, most_events
+            (record, real), (event, valid) = (padded(starts[k, subjects], sizes[k, subjects], shape[k]) for k in (0, 1))
             index = records[record]
-            observed = real & (rows.evid[index] == 0)
+            observed = real & self.sampled[index]
             traced = self._trace(shape, setting, padded=not observed.all())
             arrays = {"time": rows.time[index]}
             arrays |= {f"occasion {name}": values[index] for name, values in self.occasion.items()}
@@ -257,7 +281,7 @@ class Study:
                 arrays["valid"] = valid
             return Bucket(subjects, index, observed, arrays, traced)
 
-        buckets = [bucket(np.sort(part)) for part in _split(np.argsort(sizes.sum(0), kind="stable"), sizes)]
+        buckets = [bucket(np.sort(part)) for part in split(np.argsort(sizes.sum(0), kind="stable"), sizes)]
         if buckets[0].snapshot.usage.delays and len(self.limited_delays) and not delays:
             return self._pack(every_row=every_row, delays=True)
         return buckets
@@ -271,27 +295,3 @@ def _traced_again(model: Model, data: Data, key: Hashable) -> Study:
             "changed, or this process has another version of JAX. Fit it again."
         )
     return study
-
-
-def _padded(start: np.ndarray, count: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Indices (n, width) that repeat each subject's last entry, and which of them are not padding."""
-    place = np.arange(width)
-    return np.maximum(start[:, None] + np.minimum(place, count[:, None] - 1), 0), place < count[:, None]
-
-
-def _rounded(size: int) -> int:
-    """Up to four significant bits, so that studies of similar size share kernels at little cost in padding."""
-    step = 1 << max(int(size).bit_length() - 4, 0)
-    return max(int(size + -size % step), 1)
-
-
-def _split(subjects: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
-    """Cut subjects, sorted by size, wherever that saves enough padding."""
-    if len(subjects) > 1:
-        count = np.arange(1, len(subjects) + 1)
-        first, last = (np.maximum.accumulate(sizes[:, subjects[::way]], axis=1).sum(0) * count for way in (1, -1))
-        saved = first[-1] - first[:-1] - last[-2::-1]
-        cut = int(saved.argmax()) + 1
-        if saved[cut - 1] > max(_WORTH_COMPILING, 0.3 * first[-1]):
-            return _split(subjects[:cut], sizes) + _split(subjects[cut:], sizes)
-    return [subjects]

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,22 +16,22 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Var
 
 from jaxbql.errors import ModelError
+from jaxbql.likelihood.returned import Link, laws_in, links_among, with_outputs
 from jaxbql.likelihood.typical import TypicalValues
-from jaxbql.modeling.correlations import Decay, Pattern
-from jaxbql.modeling.laws import Law
 from jaxbql.modeling.model import Model
 from jaxbql.modeling.subject import Subject, Usage
 from jaxbql.modeling.supplied import Supplied
 from jaxbql.modeling.terms import Family
 from jaxbql.pk.schedule import Dosing, Schedule
 from jaxbql.runtime.fingerprint import fingerprint
-from jaxbql.runtime.jaxprs import among, array_type, dependents, evaluate, has_loop, needed_for, shape_of
+from jaxbql.runtime.jaxprs import Atom, among, array_type, dependents, evaluate, has_loop, needed_for, shape_of
 from jaxbql.runtime.staging import AnyArray, Tree, is_traced
 
 ACROSS_RECORDS = (
     "A model sees one subject's rows, padded to a common length, so each record's value must come from that record "
     "alone. For a subject's baseline value, write bql.baseline(subject, \"WT\"). For a study's median, take "
-    'data.median("WT") outside the model and use that number. Compute anything else as a column of the data.'
+    'data.median("WT") outside the model and use that number. For Cmax or AUC, give individuals() a window=. Compute '
+    "anything else as a column of the data."
 )
 _SCALAR = jax.ShapeDtypeStruct((), np.float64)
 
@@ -87,21 +87,15 @@ class Outputs(NamedTuple):
     correlations: list[AnyArray]  # each link's values
 
 
-class Link(NamedTuple):
-    """A correlation among the records of these endpoints, which are places in `families`."""
-
-    pattern: Pattern
-    endpoints: tuple[int, ...]
-    places: tuple[int, ...]  # of each in the pattern
-
-
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     """What the model computes for one subject."""
 
-    traced: ClosedJaxpr
-    inputs: _Inputs  # its variables
+    whole: ClosedJaxpr
+    traced: ClosedJaxpr  # the part of it that the likelihood needs
+    inputs: _Inputs  # their variables
     outputs: Outputs  # likewise
+    named: dict[str, Atom]  # and those of the outputs that the model returns beside its laws
     families: dict[int | None, Family]  # by DVID; None stands for every record
     links: list[Link]
     columns: dict[Column, bool]  # the columns that it reads, and whether each varies in time
@@ -132,7 +126,7 @@ class Snapshot:
     def evaluate(self, given: Mapping[Var, AnyArray], wanted: Tree) -> Tree:
         """The arrays for a tree of the trace's variables."""
         variables, tree = jax.tree.flatten(wanted)
-        return jax.tree.unflatten(tree, map(jax.numpy.asarray, evaluate(self.traced, given, variables)))
+        return jax.tree.unflatten(tree, map(jax.numpy.asarray, evaluate(self.whole, given, variables)))
 
 
 def snapshot(model: Model, shape: tuple[int, int], setting: Setting) -> Snapshot:
@@ -142,9 +136,10 @@ def snapshot(model: Model, shape: tuple[int, int], setting: Setting) -> Snapshot
     columns: dict[Column, bool] = {}
     families: dict[int | None, Family] = {}
     links: list[Link] = []
+    names: list[str] = []
     schedule, usage = setting.schedule, Usage()
 
-    def run(inputs: _Inputs) -> Outputs:
+    def run(inputs: _Inputs) -> tuple[Outputs, list[Array]]:
         def column(name: str, *, first: bool = False) -> Array:
             key = Column(name.upper(), first)
             if key not in columns:
@@ -160,15 +155,17 @@ def snapshot(model: Model, shape: tuple[int, int], setting: Setting) -> Snapshot
             Declared(dict(zip(effects, inputs.eta, strict=True)), model.name, "eta"),
             Subject(inputs.time, column, dosing, every_row=setting.every_row, fine=setting.fine, usage=usage),
         )
-        laws = _laws(model, result, setting.endpoints)
+        result, named = with_outputs(model, result, shape[0])
+        laws = laws_in(model, result, setting.endpoints)
+        names.extend(named)
         try:
             split = [law.split(shape[0]) for law in laws.values()]
         except ModelError as error:
             raise ModelError(f"{model.name}() {error}") from None
         families.update(zip(laws, (family for family, _ in split), strict=True))
-        found = _links(list(laws.values()))
+        found = links_among(list(laws.values()))
         links.extend(link for link, _ in found)
-        return Outputs([parts for _, parts in split], [values for _, values in found])
+        return Outputs([parts for _, parts in split], [values for _, values in found]), list(named.values())
 
     doses = (dict.fromkeys(schedule.per_record, by_record), dict.fromkeys(schedule.per_event, by_event), by_event)
     slots = [(_SCALAR, by_record)] * setting.slots
@@ -185,30 +182,33 @@ def snapshot(model: Model, shape: tuple[int, int], setting: Setting) -> Snapshot
             f"{model.name}() closes over an array that JAX is tracing, as under jax.grad or jax.jit. Declare it as a "
             'parameter, with theta=dict(w=Real(array)), and differentiate the likelihood by params["w"].'
         )
-    traced = traced.replace(
+    whole = traced = traced.replace(
         consts=[const.copy() if isinstance(const, np.ndarray) else const for const in traced.consts]
     )
     inputs = jax.tree.unflatten(jax.tree.structure(shapes), traced.jaxpr.invars)
-    outputs = jax.tree.unflatten(jax.tree.structure(returned), traced.jaxpr.outvars)
+    outputs, named = jax.tree.unflatten(jax.tree.structure(returned), traced.jaxpr.outvars)
     if among(outputs.correlations, dependents(traced.jaxpr, inputs.eta)):
         raise ModelError(
             f"{model.name}() gives a correlation a random effect. Let it depend on theta and columns alone."
         )
-    if any(isinstance(family, Supplied) for family in families.values()):
-        traced = _without_checks(traced)
+    if named or any(isinstance(family, Supplied) for family in families.values()):
+        traced = _leading_to(jax.tree.leaves(outputs), whole)
         for (dvid, family), parts in zip(families.items(), outputs.laws, strict=True):
             families[dvid] = _with_roles(family, parts, traced, inputs) if isinstance(family, Supplied) else family
     seen = all(family.digest for family in families.values() if isinstance(family, Supplied))
-    digest = fingerprint(traced) if seen else None
+    digest = fingerprint(_leading_to(whole.jaxpr.outvars, whole) if named else traced) if seen else None
     key = digest and (digest, repr((families, links)), tuple(columns.items()), schedule.features, setting.every_row)
-    return Snapshot(traced, inputs, outputs, families, links, columns, usage, key)
+    by_name = dict(zip(names, named, strict=True))
+    return Snapshot(whole, traced, inputs, outputs, by_name, families, links, columns, usage, key)
 
 
-def _without_checks(traced: ClosedJaxpr) -> ClosedJaxpr:
-    """A distribution may compare its parameters with their bounds and drop the result, which would look like a jump."""
-    jaxpr = traced.jaxpr
+def _leading_to(wanted: list[Atom], whole: ClosedJaxpr) -> ClosedJaxpr:
+    """Without the rest, which could look like a jump: an output's comparison, or a distribution's check of bounds."""
+    jaxpr = whole.jaxpr
     marks = [equation.outvars[0] for equation in jaxpr.eqns if equation.primitive.name == "name"]
-    return ClosedJaxpr(jaxpr.replace(eqns=needed_for(jaxpr, [*jaxpr.outvars, *marks])), traced.consts)
+    debug_info = jaxpr.debug_info._replace(result_paths=("",) * len(wanted))
+    part = jaxpr.replace(eqns=needed_for(jaxpr, [*wanted, *marks]), outvars=wanted, debug_info=debug_info)
+    return ClosedJaxpr(part, whole.consts)
 
 
 def _with_roles(family: Supplied, parts: list[Var], traced: ClosedJaxpr, inputs: _Inputs) -> Supplied:
@@ -220,49 +220,6 @@ def _with_roles(family: Supplied, parts: list[Var], traced: ClosedJaxpr, inputs:
         moving=tuple(among([part], moving) and array_type(part).dtype.kind == "f" for part in parts),
         by_record=tuple(among([part], by_record) and own == [0] for part, own in zip(parts, axes, strict=True)),
     )
-
-
-def _links(laws: list[Law]) -> list[tuple[Link, Array]]:
-    """Each correlation, with its values. A `Serial` ties one endpoint, even if its law serves for several."""
-    found: dict[Hashable, tuple[Link, Array]] = {}
-    for endpoint, law in enumerate(laws):
-        if law.corr is not None:
-            pattern, values, place = law.corr
-            key = (id(values), endpoint if isinstance(pattern, Decay) else None)
-            link = found.get(key, (Link(pattern, (), ()),))[0]
-            found[key] = Link(pattern, (*link.endpoints, endpoint), (*link.places, place)), values
-    return list(found.values())
-
-
-def _laws(model: Model, result: Any, endpoints: tuple[str, ...]) -> dict[int | None, Law]:
-    keyed = isinstance(result, Mapping) and result and all(isinstance(key, int | np.integer | str) for key in result)
-    laws: dict[Any, Any] = {None: result}
-    if keyed:
-        laws = dict(zip(_endpoint_numbers(model, list(result), endpoints), result.values(), strict=True))
-    for law in laws.values():
-        if not isinstance(law, Law):
-            raise ModelError(
-                f"{model.name}() must return a law such as Normal(prediction, add=theta.add), or a dict of laws keyed "
-                "by the values of DVID. Wrap another library's distribution in Distribution(...)."
-            )
-    return laws
-
-
-def _endpoint_numbers(model: Model, keys: list[Any], endpoints: tuple[str, ...]) -> list[int]:
-    """The laws' keys as in `rows.dvid`. A name that the data lack gets a number that no row has."""
-    if any(isinstance(key, str) != bool(endpoints) for key in keys):
-        held = f"the names {', '.join(endpoints)}" if endpoints else "numbers, or is absent"
-        raise ModelError(
-            f"{model.name}() returns laws keyed by {keys}, but DVID holds {held}. Key the laws as the data do, or name "
-            "another column with dvid=."
-        )
-    if not endpoints:
-        return list(map(int, keys))
-    wanted = [key.strip().casefold() for key in keys]
-    if len(set(wanted)) < len(wanted):
-        raise ModelError(f"{model.name}() returns laws keyed by {keys}, which name an endpoint twice. Keep one.")
-    names = [*(name.casefold() for name in endpoints), *wanted]
-    return [names.index(name) + 1 for name in wanted]
 
 
 def place_in(model: Model, frames: Iterable[tuple[str, int | None]]) -> str:

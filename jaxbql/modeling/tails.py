@@ -54,6 +54,11 @@ class StandardNormal:
     def log_cdf(self, z: Array) -> Array:
         return _normal_log_cdf(z)
 
+    def cdf_and_pdf(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        from scipy import special
+
+        return special.ndtr(z), np.exp(z * z / -2) / math.sqrt(2 * math.pi)
+
     def sample(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return generator.standard_normal(shape)
 
@@ -129,6 +134,12 @@ class StandardT:
 
     def log_cdf(self, z: Array) -> Array:
         return _t_log_cdf(self, z)
+
+    def cdf_and_pdf(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        from scipy import special
+
+        at_zero = 1 / (math.sqrt(self.df) * special.beta(0.5, self.df / 2))
+        return special.stdtr(self.df, z), at_zero * (1 + z * z / self.df) ** (-(self.df + 1) / 2)
 
     def sample(self, generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return generator.standard_t(self.df, shape)

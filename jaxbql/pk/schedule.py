@@ -144,7 +144,7 @@ def build_schedule(data: Data, records: np.ndarray, *, delays: bool = False) -> 
     if features.infused:
         start = np.flatnonzero((events.stage != _MARKER) & ((rows.rate != 0) | (rows.duration > 0))[events.row])
         ends = events.take(start)
-        stop = ends.time + _duration(rows, ends.row)
+        stop = ends.time + infusion_lengths(rows, ends.row)
         moment = np.append(moment, stop)
         per_event["clock"] = np.append(per_event["clock"], per_event["clock"][start])
         per_event["end"] = np.arange(len(moment)) >= len(events.row)
@@ -211,7 +211,7 @@ def _doses(
         return stated, room
 
     ii = rows.ii[row]
-    overlap = np.ceil(_duration(rows, row) / ii)
+    overlap = np.ceil(infusion_lengths(rows, row) / ii)
     spare = np.where(rows.ss[row] > 0, 2 * overlap + (LONGEST_DELAY if delays else 1), 0)
     final = np.maximum(last[period[row]], row)
     span = rows.time[final] - rows.time[row]
@@ -226,7 +226,7 @@ def _doses(
     return stated.join(_Events(row, time, before, np.full_like(row, _IMPLIED), count)), room
 
 
-def _duration(rows: Rows, row: np.ndarray) -> np.ndarray:
+def infusion_lengths(rows: Rows, row: np.ndarray) -> np.ndarray:
     """The lengths of infusions as far as the data state them, else 0."""
     rate = rows.rate[row]
     return np.divide(rows.amt[row], rate, out=rows.duration[row].astype(float), where=rate > 0)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxbql.quadrature.frames import Frame, root_inverse
 from jaxbql.quadrature.integrand import Traits
 from jaxbql.quadrature.matrices import diagonal, identity_like, inverse, product, transpose, whiten
-from jaxbql.runtime.staging import AnyArray, namespace
+from jaxbql.runtime.staging import AnyArray, group_sums, namespace
 
 _INFORMED = 0.03  # squared distance of a posterior's mean and variance from the prior's that is more than noise
 _WELL_MEASURED = 8  # effects
@@ -71,6 +71,32 @@ def _roughness(cov: _Covariances) -> AnyArray:
 def roughness(moments: Moments) -> AnyArray:
     """The mean square of g, in the posterior's own SDs. It is 1 for a normal, and large for a thin curved sheet."""
     return _roughness(_sites_last(moments)[1])
+
+
+def shift_scores(
+    traits: Traits, moments: Moments, share: np.ndarray, owner: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """By subject, the score (n, d) and observed information (n, d, d) for a shift of the prior's mean of u.
+
+    They are the posterior's mean, and the identity less its covariance. Along an effect that the data hardly feel,
+    those are mostly noise, and equal moments of q take their place. `share` is each site's of its `owner`.
+    """
+    d, count = traits.d, owner[-1] + 1
+
+    def mixed(values: np.ndarray) -> np.ndarray:
+        own = share.reshape(-1, *[1] * (values.ndim - 1))
+        return group_sums(np.where(own > 0, own * values, 0), owner, count)
+
+    mean, pull, scale = mixed(moments.mean), mixed(moments.pull), moments.scale
+    apart, pulled = (moments.mean - mean[owner])[..., None], (moments.pull - pull[owner])[:, None]
+    uu = mixed(scale @ moments.covariance[:, :d, :d] @ scale.swapaxes(1, 2) + apart * apart.swapaxes(1, 2))
+    uq = mixed(scale @ moments.covariance[:, :d, d : 2 * d] + apart * pulled)
+    felt = mixed(np.diagonal(moments.covariance[:, d : 2 * d, d : 2 * d], 0, 1, 2) + moments.pull**2) > _FELT
+    felt |= np.array(traits.sharp)
+    information = np.where(felt[:, None], np.eye(d) - uu, -uq)
+    own = np.abs(np.diagonal(information, 0, 1, 2))  # of two effects, the column of the less felt one is more precise
+    information = np.where(own[:, None] <= own[..., None], information, information.swapaxes(1, 2))
+    return np.where(felt, mean, pull), information
 
 
 @np.errstate(all="ignore")

@@ -11,7 +11,7 @@ import numpy as np
 from jaxbql.quadrature import rules, sites
 from jaxbql.quadrature.evaluation import evaluate
 from jaxbql.quadrature.lattice import Dimensions, Lattice
-from jaxbql.quadrature.placement import MISFIT, NEXT_SEED, ROUGHLY, explore, follow, moved, place, settle
+from jaxbql.quadrature.placement import CLOSELY, MISFIT, NEXT_SEED, ROUGHLY, explore, follow, moved, place, settle
 from jaxbql.quadrature.posterior import roughness
 from jaxbql.quadrature.sites import Anchor, Placement
 from jaxbql.quadrature.sums import Detail, Sum
@@ -294,6 +294,12 @@ def value_within(tolerance: float, weights: np.ndarray, d: int) -> Criterion:
 def place_afresh(engine: Subjects, subjects: np.ndarray, x: np.ndarray) -> Placement:
     """`place_coarsely` from nothing."""
     return place_coarsely(engine, unplaced(engine, subjects, x), x)
+
+
+def highest_modes(engine: Subjects, x: np.ndarray) -> np.ndarray:
+    """Of every subject, (n, d)."""
+    start = unplaced(engine, np.arange(len(engine.keys)), x)
+    return explore(engine, start, start.nodes.frame.anchor, CLOSELY).centres
 
 
 def anchor_rule(engine: Subjects, rule: rules.Rule, subjects: np.ndarray, x: np.ndarray) -> Placement:

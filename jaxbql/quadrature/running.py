@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxbql.quadrature import lattice
 from jaxbql.quadrature.lattice import Lattice
-from jaxbql.quadrature.sums import spread_out
+from jaxbql.quadrature.sums import Points, spread_out
 from jaxbql.runtime.staging import AnyArray
 
 TILE = 256  # points
@@ -22,6 +22,18 @@ class Tile(NamedTuple):
     seed: AnyArray  # of the lattice's shift
     number: AnyArray  # which of the lattice's tiles this is
 
+    @property
+    def places(self) -> Array:
+        return self.number * TILE + jnp.arange(TILE, dtype=float)
+
+    @property
+    def shift(self) -> Array:
+        return lattice.shifts(self.seed[None], self.lattice)[:, 0]
+
+    def points(self) -> Points:
+        z, log_weight = lattice.nodes(self.lattice, self.shift, self.places, len(self.centre))
+        return spread_out(self.centre, self.scale, z, log_weight, adaptive=True)
+
 
 def running_sums(terms_at: Callable[[Array], tuple[Array, Array]], tile: Tile) -> Array:
     """Logs of sums over the nodes (1 + k, records), with each node weighted by the records before that one.
@@ -29,9 +41,7 @@ def running_sums(terms_at: Callable[[Array], tuple[Array, Array]], tile: Tile) -
     `terms_at(u)` gives the records' log terms (records, nodes), and the logs of k functions to sum (k, records, nodes).
     The first row holds the sum of the squared weights. All are relative to a constant that the lattice's tiles share.
     """
-    shift = lattice.shifts(tile.seed[None], tile.lattice)[:, 0]
-    z, log_weight = lattice.nodes(tile.lattice, shift, tile.number * TILE + jnp.arange(TILE, dtype=float), len(shift))
-    points = spread_out(tile.centre, tile.scale, z, log_weight, adaptive=True)
+    points = tile.points()
     terms, functions = terms_at(points.u)
     first = points.log_weight - points.u_squared / 2
     weights = jax.lax.scan(lambda weight, term: (weight + term, weight), first, terms)[1]

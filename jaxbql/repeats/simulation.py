@@ -11,11 +11,11 @@ from jaxbql.data.sources import Source
 from jaxbql.fitting.intervals import normal_quantile, wald_interval
 from jaxbql.fitting.job import Job
 from jaxbql.fitting.outcome import Fit
-from jaxbql.fitting.predicting import model_of
 from jaxbql.likelihood.marginal import Likelihood
 from jaxbql.likelihood.prediction import kernel_vector, simulate_values
 from jaxbql.likelihood.study import Study
 from jaxbql.modeling.model import Model
+from jaxbql.outlook.binding import model_of
 from jaxbql.quadrature import rules
 from jaxbql.repeats.many import method_names
 from jaxbql.repeats.replicates import (

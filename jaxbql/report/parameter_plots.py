@@ -33,7 +33,7 @@ def bars(figure: Figure, values: pd.Series, label: str, threshold: float | None 
     axes.set_xlabel(label)
 
 
-def omission(figure: Figure, shifts: pd.Series, records: pd.DataFrame, title: str) -> None:
+def omission(figure: Figure, shifts: pd.Series, records: pd.DataFrame, title: str, time: str) -> None:
     left, right = panels(figure, 2, 2, (3.5, max(2.5, _height(len(shifts)))), left=room_for(shifts.index))
     left.axvspan(-1, 1, color=GREY, alpha=0.15, linewidth=0)
     _bars(left, shifts, np.where(shifts.abs().round(1) >= 1, RED, BLUE))
@@ -41,7 +41,7 @@ def omission(figure: Figure, shifts: pd.Series, records: pd.DataFrame, title: st
     dots = right.scatter(
         records["TIME"], records["pull"], c=records["probability"], s=14, vmin=0, vmax=1, cmap="viridis"
     )
-    right.set(title="Where the BQL records' information lies", xlabel="time", ylabel="one record's pull, in SEs")
+    right.set(title="Where the BQL records' information lies", xlabel=time, ylabel="one record's pull, in SEs")
     bar = figure.colorbar(dots, ax=right, fraction=0.05, pad=0.03, ticks=[0, 1])
     bar.set_label("P(BQL | quantified records)", labelpad=-4)
 
@@ -50,15 +50,14 @@ def forest(figure: Figure, table: pd.DataFrame) -> None:
     """`table` is indexed by parameter and method, with estimate, lower and upper."""
     groups = table.groupby(level="parameter", sort=False)
     methods = table.index.unique("method")
-    for axes, (name, rows) in zip(
-        panels(figure, len(groups), 3, (2.2, _height(len(methods)) * 0.8), left=0.8), groups, strict=True
-    ):
+    grid = panels(figure, len(groups), 3, (2.2, _height(len(methods)) * 0.8), left=room_for(methods))
+    for place, (axes, (name, rows)) in enumerate(zip(grid, groups, strict=True)):
         rows, places = rows.droplevel("parameter").reindex(methods), np.arange(len(methods))
         colours = [SERIES[k % len(SERIES)] for k in places]
         axes.axvline(rows["estimate"].iloc[0], color=GREY, linestyle="--", linewidth=0.8)
         axes.hlines(places, rows["lower"], rows["upper"], colors=colours)
         axes.scatter(rows["estimate"], places, c=colours, s=18, zorder=3)
-        axes.set_yticks(places, methods)
+        axes.set_yticks(places, [""] * len(methods) if place % 3 else methods)
         axes.set(title=name, ylim=(len(methods) - 0.5, -0.5))
         axes.locator_params(axis="x", nbins=4)
 

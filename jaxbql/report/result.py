@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+class Captions(NamedTuple):
+    """For the axes of plots."""
+
+    time: str
+    values: dict[object, str]  # by DVID
+
+    def value(self, dvid: object) -> str:
+        return self.values.get(dvid, f"DVID {dvid}" if self.values else "prediction")
 
 
 def number(value: object) -> str:

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-INK, BLUE, RED, GREY = "#222222", "#1f6fb2", "#d1495b", "#8a8f98"
-SERIES = [BLUE, RED, "#e69f00", "#009e73", "#8e6bbf", "#56b4e9", INK]
+INK, BLUE, RED, GREY, ORANGE = "#222222", "#1f6fb2", "#d1495b", "#8a8f98", "#e69f00"
+_LEAST_SMOOTHED = 12
+SERIES = [BLUE, RED, ORANGE, "#009e73", "#8e6bbf", "#56b4e9", INK]
 _SETTINGS = {
     "font.size": 9,
     "axes.titlesize": 9.5,
@@ -65,6 +66,24 @@ def legend_on_top(figure: Figure) -> None:
         columnspacing=1.0,
         handletextpad=0.4,
     )
+
+
+def smoother(axes: Axes, x: ArrayLike, y: ArrayLike, *, log: bool = False) -> None:
+    """Local straight lines through the nearest half of the points, with tricube weights."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        points = np.log(np.array([x, y], float)) if log else np.array([x, y], float)
+    along, height = points[:, np.isfinite(points).all(0)]
+    if len(along) < _LEAST_SMOOTHED or np.ptp(along) == 0:
+        return
+    grid = np.unique(np.quantile(along, np.linspace(0.01, 0.99, 40)))
+    offsets = along - grid[:, None]
+    reach = np.maximum(np.median(np.abs(offsets), axis=1, keepdims=True), 0.15 * np.ptp(grid) + 1e-300)
+    weights = np.maximum(1 - np.minimum(np.abs(offsets) / (1.01 * reach), 1) ** 3, 0) ** 3
+    weights /= weights.sum(1, keepdims=True)
+    centre = (weights * offsets).sum(1, keepdims=True)
+    spread = (weights * (offsets - centre) ** 2).sum(1) + (0.02 * reach[:, 0]) ** 2
+    line = grid, weights @ height - centre[:, 0] * ((weights * (offsets - centre)) @ height) / spread
+    axes.plot(*(np.exp(line) if log else line), color=ORANGE, linewidth=1.8, label="smoother")
 
 
 def room_for(labels: Iterable[object]) -> float:

@@ -5,7 +5,7 @@ from reference import LINE, line, line_frame
 from scipy import special, stats
 
 import jaxbql as bql
-from jaxbql.diagnostics.binning import time_bins
+from jaxbql.data.binning import time_bins
 
 
 def held(frame, **changes):

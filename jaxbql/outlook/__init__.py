@@ -1,0 +1,1 @@
+"""What a model says of subjects: predictions, simulations, conditional distributions and forecasts."""
