@@ -225,5 +225,39 @@ def correlation():
         yield row("Its compilation", *cold)
 
 
+def patients():
+    model, path = workload("oral1_100")
+    data = bql.read_data(path)
+    fit = bql.fit(model, data)
+    regimen = dict(TIME=[0, 2, 24, 24, 26, 36, 48, 72, 96], AMT=[100, 0, 0, 150, *[0] * 5], ADDL=[0, 0, 0, 2, *[0] * 5])
+
+    def patient(weight, first, second):
+        frame = pd.DataFrame(regimen).assign(ID=weight, WT=weight, II=24, LLOQ=0.35)
+        return frame.assign(DV=[np.nan, first, second, *[np.nan] * 6])
+
+    calls = {
+        "`forecast` for one patient: 2 samples, 3 further doses, 5 further times": partial(
+            bql.forecast, fit, patient(70, 1.9, 0.1)
+        ),
+        "`individuals`": partial(bql.individuals, fit),
+        "The same with `window=(0, 24)`": partial(bql.individuals, fit, window=(0, 24)),
+        "`screen_covariates`": partial(bql.screen_covariates, fit),
+        "`simulate` with `n=1000` and `uncertainty=True`": partial(bql.simulate, fit, n=1000, uncertainty=True),
+    }
+    for name, call in calls.items():
+        call()
+        # In turn, so that a slow spell of the machine touches both.
+        own, base = np.median(
+            [[timed(each)[0] for each in (call, partial(bql.fit, model, data))] for _ in range(15)], 0
+        )
+        yield {"Call": name, "Time": seconds(own), "Over a warm fit": f"{own / base:.2f}"}
+    compilations = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: compilations.append("compile" in name))
+    kernels = len(bql.runtime.cache._memory)
+    took = timed(partial(bql.forecast, fit, patient(95, 1.1, 0.6)))[0]
+    count = sum(compilations) + len(bql.runtime.cache._memory) - kernels
+    yield {"Call": f"`forecast` for the next patient, with {count} compilations", "Time": seconds(took)}
+
+
 if __name__ == "__main__":
-    harness.main("speed.md", [tmb, nlmixr2, likelihood, derivatives, correlation, designs, growth])
+    harness.main("speed.md", [tmb, nlmixr2, likelihood, derivatives, correlation, patients, designs, growth])

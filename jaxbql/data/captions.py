@@ -13,7 +13,7 @@ def captions(data: Data) -> Captions:
     rows = data.rows
     observed, time = rows.evid == 0, data.roles.get("time", "TIME")
     if any("converted to hours from" in note for note in data.notes):
-        time = "hours from the first record"
+        time = "time from the first record (h)"
     numbers = np.unique(rows.dvid[observed]).tolist()
     values = {}
     for number in numbers:

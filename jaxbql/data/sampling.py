@@ -87,3 +87,29 @@ def with_samples(data: Data, new: Samples) -> tuple[Data, np.ndarray]:
     all_rows = Rows(subject=rows.subject[source], position=np.arange(len(source)), **fields)
     result = replace(data, rows=all_rows, frame=frame, roles=roles, bound=None, planned_lloq=None)
     return result, np.argsort(order)[count:]
+
+
+def lower_limits(data: Data, earlier: Data | None) -> np.ndarray:
+    """Each row's lower limit: its own, or its endpoint's latest in its subject, or the usual one in `earlier` data."""
+    rows, stated = data.rows, data.assay_limits()[0]
+    limit = np.where(np.isfinite(stated), stated, np.nan)
+    if data.planned_lloq is not None:
+        limit = np.where(rows.evid == 2, data.planned_lloq, limit)
+    for dvid in np.unique(rows.dvid):
+        own = rows.dvid == dvid
+        latest = np.maximum.accumulate(np.where(own & ~np.isnan(limit), np.arange(len(own)), -1))
+        known = (latest >= 0) & (rows.subject[latest] == rows.subject)
+        usual = (
+            np.nan if earlier is None else _usual_limit(earlier, data.endpoints[dvid - 1] if data.endpoints else dvid)
+        )
+        limit = np.where(own, np.where(known, limit[latest], usual), limit)
+    return limit
+
+
+def _usual_limit(data: Data, endpoint: str | int) -> float:
+    names = [name.casefold() for name in data.endpoints]
+    if isinstance(endpoint, str):
+        endpoint = names.index(endpoint.casefold()) + 1 if endpoint.casefold() in names else 0
+    limits = data.assay_limits()[0]
+    values, counts = np.unique(limits[np.isfinite(limits) & (data.rows.dvid == endpoint)], return_counts=True)
+    return values[counts.argmax()] if len(values) else np.nan

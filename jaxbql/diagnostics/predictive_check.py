@@ -133,7 +133,7 @@ def _axis(data: Data, x: str) -> tuple[np.ndarray, str]:
     if x.upper() == "TIME":
         return data.rows.time, captions(data).time
     if x.upper() == "TAD" and data.column(x) is None:
-        return np.nan_to_num(time_after_dose(data)), f"{captions(data).time} after dose"
+        return np.nan_to_num(time_after_dose(data)), captions(data).after_dose
     return covariate(data, x, "vpc")[0], x
 
 

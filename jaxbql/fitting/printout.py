@@ -44,7 +44,7 @@ def facts(fit: "Fit") -> dict[str, str]:
         "Device": fit.device,
         "Standard errors": errors,
         "-2LL": f"{fit.minus2ll:.3f} (integration error {error})",
-        "OFV": f"{fit.ofv:.3f} (NONMEM's convention)    AIC {fit.aic:.2f}    BIC {fit.bic:.2f}",
+        "OFV": f"{fit.ofv:.3f} (NONMEM's convention);  AIC {fit.aic:.2f};  BIC {fit.bic:.2f}",
     } | ({"Other maxima": "\n".join(_other_maxima(fit))} if fit.other_maxima else {})
 
 

@@ -103,6 +103,8 @@ def build(study: Study, terms: Terms | None, subjects: np.ndarray | None = None,
     tailless, parts = frozenset(np.flatnonzero(supplied & ~censored).tolist()), []
     for snapshot, arrays in tables:
         kernels = Kernels(study, snapshot, {name: each.shape[1:] for name, each in arrays.items()}, uniforms, tailless)
+        if kernels.key is not None:
+            kernels = study.kernels.setdefault((kernels, kernels.patient), kernels)
         columns = [each.reshape(len(each), each[0].size) for each in arrays.values()]
         parts.append(Part(kernels, Table(np.concatenate(columns, axis=1, dtype=float))))
     return Engine(parts, part, place, study.keys[subjects], empty.astype(bool))

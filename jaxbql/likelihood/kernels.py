@@ -23,6 +23,7 @@ from jaxbql.runtime.staging import Tree
 
 AtNodes = Literal["parts", "predictions", "outputs"]  # what a kernel gives at a tile of given nodes
 KernelName = Task | AtNodes | Literal["laws", "tails", "nodes"]
+_PATIENT_ROWS = 4  # in a block, where the usual one would be nearly all padding
 _VALUES_IN_A_CALL = 2**17  # that a CPU returns from tiles of nodes
 
 
@@ -53,6 +54,7 @@ class Kernels:
             self.key = snapshot.key, tuple(layout.items()), declared, uniforms, tuple(sorted(tailless))
         self.slots = layout["time"][0] + layout.get("valid", (0,))[0]
         self.noisy, self.uniforms = snapshot.noisy, uniforms
+        self.patient = study.roomy and study.data.n_subjects == 1
         self._kernels: dict[Hashable, RowKernel] = {}
 
     def __eq__(self, other: object) -> bool:
@@ -82,6 +84,8 @@ class Kernels:
         if not (_is_task(name) or name == "laws"):
             size = self._layout["time"][0] if name in ("parts", "predictions") else self._d
             return _Layout(1, max(_VALUES_IN_A_CALL // (running.TILE * max(size, 8)), 1), None)
+        if self.patient and _is_task(name):
+            return _Layout(_PATIENT_ROWS, 2 * _PATIENT_ROWS, None)
         in_cache = min(1 << max((512 // self.slots).bit_length() - 1, 0), 32)
         return _Layout(32 if isinstance(name, Detail) else in_cache if name == "search" else 2 * in_cache, 256, None)
 

@@ -4,7 +4,7 @@ import threading
 import zlib
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -59,15 +59,16 @@ class Study:
         """The model is evaluated on the `sampled` rows, by default the observations.
 
         With `fine`, ODEs are solved far more finely than the model asks. `roomy` is as in `rounded`. Studies that are
-        `like` one with the same function share their traces.
+        `like` one with the same function share their traces and kernels.
         """
         if not isinstance(model, Model):
             raise ModelError(f"{model!r} is not a model. Decorate the function with @bql.model(theta=..., eta=...).")
         if not jax.config.read("jax_enable_x64"):
             raise ModelError('jaxbql needs float64. Call jax.config.update("jax_enable_x64", True).')
-        self.model, self.data, self._fine, self._roomy = model, data, fine, roomy
+        self.model, self.data, self._fine, self.roomy = model, data, fine, roomy
         self.sampled = data.rows.evid == 0 if sampled is None else sampled
         self._traces: dict[Hashable, Snapshot] = like._traces if like else {}
+        self.kernels: dict[Hashable, Any] = like.kernels if like else {}  # for `engine.build` to reuse
         self._finer: list[Study] = []
         self._columns: dict[Column, tuple[np.ndarray, bool]] = {}
         self.occasion = {block.per: occasions(data, block.per) for block in model.effects if block.per}
@@ -225,16 +226,12 @@ class Study:
         timed = jax.tree.leaves((traced.inputs.time, traced.inputs.doses))
         return reaches(traced.traced.jaxpr, changing + timed, {BY_PERIOD})
 
-    def _remembered(self, shape: tuple[int, int], setting: Setting) -> Snapshot:
-        schedule = setting.schedule
-        key = shape, schedule.features, *map(tuple, (schedule.per_record, schedule.per_event)), setting[2:]
-        known = self._traces.get(key)
-        if known is None or any(self._varies(column) != varies for column, varies in known.columns.items()):
-            known = self._traces[key] = snapshot(self.model, shape, setting)
-        return known
-
     def _trace(self, shape: tuple[int, int], setting: Setting, *, padded: bool) -> Snapshot:
-        traced, rows = self._remembered(shape, setting), self.data.rows
+        schedule, rows = setting.schedule, self.data.rows
+        key = shape, padded, schedule.features, *map(tuple, (schedule.per_record, schedule.per_event)), setting[2:]
+        known = self._traces.get(key)
+        fits = known is not None and all(self._varies(column) == varies for column, varies in known.columns.items())
+        traced = known if known and fits else snapshot(self.model, shape, setting)
         if not setting.every_row and self._changes_within_periods(traced):
             raise NeedsEveryRow
         if interpolates(traced):
@@ -243,7 +240,9 @@ class Study:
             restarts = np.append(False, (np.diff(rows.time) < 0) & (np.diff(rows.subject) == 0))
             problem = f"time restarts here, so {self.model.name}() cannot interpolate in it. Let the time run on."
             refuse_rows(self.data, restarts, problem, ModelError)
-        refuse_crossing(self.model, traced, lambda n: snapshot(self.model, (n, shape[1]), setting), padded=padded)
+        if traced is not known:
+            refuse_crossing(self.model, traced, lambda n: snapshot(self.model, (n, shape[1]), setting), padded=padded)
+            self._traces[key] = traced
         return traced
 
     def _pack(self, *, every_row: bool, delays: bool = False) -> list[Bucket]:
@@ -262,7 +261,7 @@ class Study:
         starts = np.cumsum(sizes, axis=1) - sizes
 
         def bucket(subjects: np.ndarray) -> Bucket:
-            most_records, most_events = (rounded(size, roomy=self._roomy) for size in sizes[:, subjects].max(1))
+            most_records, most_events = (rounded(size, roomy=self.roomy) for size in sizes[:, subjects].max(1))
             shape = most_records, most_events
             (record, real), (event, valid) = (padded(starts[k, subjects], sizes[k, subjects], shape[k]) for k in (0, 1))
             index = records[record]

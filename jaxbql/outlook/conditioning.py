@@ -1,6 +1,6 @@
 """Each subject's random effects given its records, summarised to a stated error."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cached_property
 from typing import TypeVar
 
@@ -23,8 +23,9 @@ from jaxbql.quadrature.weighted import Sample, Weights
 
 Summary = TypeVar("Summary")
 TOLERANCE, COSTLY_TOLERANCE = 0.01, 0.03  # on a summary's standard error, in SDs of what it summarises
-FIRST_POINTS, _MOST_POINTS = 2**12, 2**18  # in each shift of a lattice
-_LEAST_POINTS = 2**10
+FIRST_POINTS, _MOST_POINTS = 2**11, 2**18  # in each shift of a lattice
+_LEAST_POINTS = 2**9
+_LEAST_EFFECTIVE = 500  # nodes behind conditional draws
 _VALUES_AT_ONCE, _MOST_VALUES = 2**22, 2**26  # nodes times records, of several subjects and of one
 
 
@@ -49,6 +50,7 @@ class Posterior:
             )
             self.engine = build(self.study, self.terms)
             refuse_correlations(self.study, self.x)
+        self._fit = source if isinstance(source, Fit) and self.engine is source.likelihood.engine else None
         traits = self.engine.traits
         self.costly = traits.noisy or traits.d > FEW_EFFECTS
 
@@ -64,6 +66,8 @@ class Posterior:
 
     @cached_property
     def modes(self) -> np.ndarray:
+        if self._fit:
+            return self._fit.modes
         return self._placement.centres if self.engine.empty.all() else refinement.highest_modes(self.engine, self.x)
 
     def summarised(
@@ -71,48 +75,47 @@ class Posterior:
         summarise: Callable[[np.ndarray, list[Sample]], list[tuple[Summary, float]]],
         slots: np.ndarray,
         engine: Engine | None = None,
+        first: int = FIRST_POINTS,
     ) -> tuple[dict[int, Summary], np.ndarray]:
-        """For each subject that has `slots`, a summary from enough nodes; and each subject's error.
+        """For each subject that has `slots`, a summary from `first` points or more; and each subject's error.
 
         `summarise(subjects, samples)` gives summaries with their errors, as multiples of the tolerance. It holds
         `slots` values for each of a subject's nodes. `engine` may weigh them by fewer records, for `summarise` to add
         the rest.
         """
         results: dict[int, Summary] = {}
-        errors, points = np.zeros(len(slots)), np.full(len(slots), FIRST_POINTS)
-        cost = 2 * slots * np.bincount(self._placement.owner)
-        points[points * cost > _MOST_VALUES] = _LEAST_POINTS
-        left = slots > 0
+        errors, points = np.zeros(len(slots)), np.full(len(slots), first)
+        cost, left = 2 * slots * np.bincount(self._placement.owner), slots > 0
+        most = np.clip(2 ** np.log2(_MOST_VALUES / np.maximum(cost, 1)).astype(int), _LEAST_POINTS, _MOST_POINTS)
         while left.any():
-            for subjects, samples in self._samples(left, points, cost, engine or self.engine, 0):
-                found = summarise(subjects, samples if engine else [sample.trimmed() for sample in samples])
-                for subject, (summary, error) in zip(subjects, found, strict=True):
-                    results[subject], errors[subject] = summary, error
+            points, placement = np.minimum(points, most), self._placement
+            for size in np.unique(points[left]):
+                own = np.flatnonzero(left & (points == size))
+                for subjects in in_groups(own, size * cost[own]):
+                    part = placement.select(subjects)
+                    samples = weighted.samples((engine or self.engine).run, part, self.x, int(size))
+                    found = summarise(subjects, samples if engine else [sample.trimmed() for sample in samples])
+                    for place, (subject, sample) in enumerate(zip(subjects, samples, strict=True)):
+                        results[subject], errors[subject] = found[place]
+                        if errors[subject] > 1 and not engine:
+                            part = weighted.recentred(part, place, sample)
+                    self._placement = self._placement.with_part(subjects, part)
+            left &= (errors > 1) & (points < most)
             points = points * np.where(errors > 1.5, 4, 2)
-            left &= (errors > 1) & (points <= _MOST_POINTS) & (points * cost <= _MOST_VALUES)
         return dict(sorted(results.items())), errors
 
-    def draws(self, count: int, generator: np.random.Generator, least: int = FIRST_POINTS) -> np.ndarray:
-        """Of u, (subjects, d, count), from at least twice `least` nodes. They are NaN where the integral fails."""
-        everyone = np.ones(self.data.n_subjects, bool)
-        points = min(max(1 << (4 * count).bit_length(), least), _MOST_POINTS) * everyone
-        result = np.full((len(everyone), self.engine.traits.d, count), np.nan)
-        for subjects, samples in self._samples(
-            everyone, points, 8 * everyone, self.engine, generator.integers(1, 2**16)
-        ):
-            for subject, sample in zip(subjects, samples, strict=True):
-                weights = Weights(sample.log_weight, sample.first)
-                if np.isfinite(weights.weight).all():
-                    result[subject] = sample.u[:, weights.draws(generator, count)]
-        return result
+    def draws(self, count: int, generator: np.random.Generator, *, rough: bool = False) -> np.ndarray:
+        """Of u, (subjects, d, count); NaN where the integral fails. `rough` ones, for a plot, need fewer nodes."""
+        enough = count if rough else max(2 * count, _LEAST_EFFECTIVE)
 
-    def _samples(
-        self, wanted: np.ndarray, points: np.ndarray, cost: np.ndarray, engine: Engine, draw: int
-    ) -> Iterator[tuple[np.ndarray, list[Sample]]]:
-        for size in np.unique(points[wanted]):
-            own = np.flatnonzero(wanted & (points == size))
-            for subjects in in_groups(own, size * cost[own]):
-                yield subjects, weighted.samples(engine.run, self._placement.select(subjects), self.x, int(size), draw)
+        def drawn(sample: Sample) -> tuple[np.ndarray, float]:
+            weights = Weights(sample.log_weight, sample.first)
+            u = sample.u[:, weights.draws(generator, count)]
+            return u if weights.effective > 0 else np.nan * u, enough / weights.effective
+
+        first = max(1 << (2 * enough).bit_length(), _LEAST_POINTS)
+        slots = np.full(self.data.n_subjects, self.engine.traits.d)
+        return np.array(list(self.summarised(lambda _, each: list(map(drawn, each)), slots, first=first)[0].values()))
 
     def caution(self, errors: np.ndarray) -> str:
         """For the end of a verdict, from the errors of `summarised`."""

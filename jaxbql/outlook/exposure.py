@@ -17,7 +17,7 @@ MEASURES = ("AUC", "Cmax", "Cmin", "Ctrough")
 MOST_ROWS = 10_000  # of one subject, at which thousands of nodes are evaluated
 _TOLERANCE = 0.003  # on the relative gap between the grid and half of it, in AUC and Cmax
 _POWER = 3  # of the grading, for the fast phase that follows a dose
-_FIRST_STEPS, _LEAST_STEPS = 128, 16  # in the whole window, and between two doses
+_FIRST_STEPS, _LEAST_STEPS = 64, 16  # in the whole window, and between two doses
 _PILOTS = 32  # subjects on which the grid is chosen
 
 

@@ -1,18 +1,16 @@
 """`forecast`: a patient's predictions and further measurements, given the samples so far."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
-import pandas as pd
 
 from jaxbql.data import Data
 from jaxbql.data.captions import captions
-from jaxbql.data.sampling import sampling_rows
+from jaxbql.data.sampling import lower_limits, sampling_rows
 from jaxbql.data.sources import Source
 from jaxbql.fitting.intervals import normal_quantile
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.at_nodes import NodeValues
-from jaxbql.likelihood.covariates import endpoint_labels
 from jaxbql.likelihood.engine import build
 from jaxbql.likelihood.methods import refuse_rows
 from jaxbql.likelihood.study import Study
@@ -27,17 +25,22 @@ from jaxbql.outlook.binding import caution
 from jaxbql.outlook.carryover import carried_over
 from jaxbql.outlook.conditioning import Posterior, interval_levels, typical_error
 from jaxbql.outlook.exposure import MOST_ROWS
+from jaxbql.outlook.measurement import ScaledLaws
 from jaxbql.outlook.tables import by_record
 from jaxbql.quadrature.weighted import Sample, Weights
 from jaxbql.report import subject_plots
 from jaxbql.report.result import Result
 from jaxbql.runtime.devices import in_parallel
+from jaxbql.runtime.staging import AnyArray
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = ("lower", "median", "upper", "DV_lower", "DV_median", "DV_upper", "P_BQL")
-_SPREADS = 0.3, 1.0  # a forecast's CV, between which the tolerance narrows so as to hold the relative error
+_SPREADS = (
+    0.3,
+    2.0,
+)  # SDs of a forecast's logarithm, between which the tolerance narrows so as to hold the relative error
 
 
 class _Forecaster:
@@ -47,7 +50,7 @@ class _Forecaster:
         self._posterior, self._levels = posterior, levels
         self.study = Study(posterior.study.model, *sampling_rows(posterior.data), roomy=True, like=posterior.study)
         self.values = NodeValues(self.study, posterior.x)
-        self.limits = _limits(self.study.data, source.data if isinstance(source, Fit) else None)
+        self.limits = lower_limits(self.study.data, source.data if isinstance(source, Fit) else None)
         self._tolerance = conditioning.COSTLY_TOLERANCE if posterior.costly else conditioning.TOLERANCE
 
     def __call__(self, subjects: np.ndarray, samples: list[Sample]) -> list[tuple[np.ndarray, float]]:
@@ -55,49 +58,44 @@ class _Forecaster:
         parts = self.values("parts", subjects, nodes)
         scaled = all(isinstance(family, Scaled) for family in self.study.families.values())
         means = [None] * len(nodes) if scaled else self.values("predictions", subjects, nodes)
-        return [self._one(*each) for each in zip(subjects, samples, parts, means, strict=True)]
+        return in_parallel(lambda each: self._one(*each), list(zip(subjects, samples, parts, means, strict=True)))
 
     @np.errstate(invalid="ignore", divide="ignore")
-    def _one(
-        self, subject: int, sample: Sample, outputs: Outputs, means: np.ndarray | None
-    ) -> tuple[np.ndarray, float]:
+    def _one(self, subject: int, sample: Sample, outputs: Outputs, means: AnyArray) -> tuple[np.ndarray, float]:
         (slots, rows), bucket = self.values.records(subject), self.values.bucket(subject)
         families, endpoint = list(bucket.snapshot.families.values()), self.study.endpoint[rows]
-        generator, shape = (
-            np.random.default_rng(self._posterior.engine.keys[subject]),
-            (bucket.rows.shape[1], len(sample.first)),
-        )
-        prediction, scale = np.zeros((2, len(rows), shape[1]))
+        generator = np.random.default_rng(self._posterior.engine.keys[subject])
+        prediction, scale = np.zeros((2, len(rows), len(sample.first)))
         for k, (family, parts) in enumerate(zip(families, outputs.laws, strict=True)):
-            given = (parts[0], np.sqrt(parts[1])) if isinstance(family, Scaled) else (means, np.nan)
-            prediction[endpoint == k], scale[endpoint == k] = (
-                np.broadcast_to(part, shape)[slots[endpoint == k]] for part in given
-            )
+            own = endpoint == k
+            mean, variance = (part[slots[own]] if part.ndim > 1 else part for part in _summary(family, parts, means))
+            prediction[own], scale[own] = mean, np.sqrt(variance)
         centre, scale, log_weight = self._given_residuals(rows, families, prediction, scale, outputs, generator)
         weights = Weights(sample.log_weight + log_weight, sample.first)
 
-        def scaled_row(row: int) -> tuple[np.ndarray, np.ndarray]:
-            quantiles, errors = weights.quantiles(prediction[row : row + 1], self._levels)
-            further = np.full(4, np.nan)
-            if isinstance(family := families[endpoint[row]], Scaled):
-                floor = self._posterior.terms.floor[rows[row]] if not family.logged else -np.inf
-                law = family, centre[row], scale[row], self.limits[rows[row]], floor
-                further = np.append(*measurement.of_scaled(*law, weights, self._levels, children[row])[:2])
-            return np.append(quantiles, further), errors[0]
+        table = np.zeros((len(rows), len(_COLUMNS)))
+        table[:, :3], gaps = weights.quantiles(prediction, self._levels)
+        errors = [0.0, typical_error(gaps * self._strictness(table[:, :3]))]
+        for k in np.unique(endpoint):
+            family, own = families[k], endpoint == k
+            wanted = self.limits[rows[own]], weights, self._levels, generator
+            if isinstance(family, Supplied):
+                mixture = measurement.of_supplied(family, outputs.laws[k], slots[own], *wanted)
+            else:
+                floor = self._posterior.terms.floor[rows[own][0]]
+                mixture = measurement.of_scaled(
+                    ScaledLaws(cast(Scaled, family), centre[own], scale[own], floor), *wanted
+                )
+            table[own, 3:] = np.column_stack([mixture.quantiles, mixture.below])
+            errors.append(typical_error(mixture.errors))
+        failed = not np.isfinite(weights.weight).all()
+        return table, np.nan if failed else np.nanmax(errors) / self._tolerance
 
-        children = generator.spawn(len(rows))
-        table, errors = map(np.array, zip(*in_parallel(scaled_row, range(len(rows))), strict=True))
-        spread = np.nan_to_num(
-            (table[:, 2] - table[:, 0]) / (2 * normal_quantile(2 * self._levels[2] - 1) * np.abs(table[:, 1]))
-        )
-        all_errors = [typical_error(errors * (np.clip(spread, *_SPREADS) / _SPREADS[0])[:, None])]
-        for k, (family, parts) in enumerate(zip(families, outputs.laws, strict=True)):
-            if isinstance(family, Supplied) and (own := endpoint == k).any():
-                law = family, parts, slots[own], self.limits[rows[own]]
-                mixture = measurement.of_supplied(*law, weights, self._levels, generator)
-                table[own, 3:] = np.column_stack(mixture[:2])
-                all_errors.append(typical_error(mixture.errors))
-        return table, np.fmax.reduce(all_errors) / self._tolerance
+    def _strictness(self, quantiles: np.ndarray) -> np.ndarray:
+        """A factor on the errors of a wide forecast, which keeps them small beside its values too."""
+        reach = normal_quantile(2 * self._levels[2] - 1)
+        lower, upper = np.abs(np.log(quantiles[:, ::2] / quantiles[:, [1]])).T / reach
+        return np.clip(np.nan_to_num(np.column_stack([lower, (lower + upper) / 2, upper])), *_SPREADS) / _SPREADS[0]
 
     def _given_residuals(
         self,
@@ -130,25 +128,14 @@ class _Forecaster:
         return centre, narrowed, log_weight
 
 
+def _summary(family: Family, parts: list[np.ndarray], means: AnyArray) -> list[np.ndarray]:
+    """A prediction and a squared scale, which a `Distribution` does without."""
+    return parts if isinstance(family, Scaled) else [means, np.zeros(1)]
+
+
 def _standardised(family: Scaled, ends: np.ndarray, prediction: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """(2, nodes). Only an open end, or one of 0 on the log scale, gives NaN."""
     return np.where(np.isnan(z := family.residual(ends[:, None], prediction, scale)), [[-np.inf], [np.inf]], z)
-
-
-def _limits(data: Data, fitted: Data | None) -> np.ndarray:
-    """Each row's lower limit: its own, or else its endpoint's latest in its subject, or its usual one in `fitted`."""
-    rows, labels = data.rows, endpoint_labels(data)
-    limit = np.where(np.isfinite(own := data.assay_limits()[0]), own, np.nan)
-    if data.planned_lloq is not None:
-        limit = np.where(rows.evid == 2, data.planned_lloq, limit)
-    if np.isnan(limit[(rows.evid == 0) | (rows.evid == 2)]).any():
-        limit = pd.Series(limit).groupby([rows.subject, rows.dvid]).ffill().to_numpy(copy=True)
-    if fitted is not None:
-        known, names = fitted.assay_limits()[0], np.char.lower(endpoint_labels(fitted).astype(str))
-        for label in np.unique(labels[np.isnan(limit)]):
-            values, counts = np.unique(known[np.isfinite(known) & (names == str(label).lower())], return_counts=True)
-            limit[np.isnan(limit) & (labels == label)] = values[counts.argmax()] if len(values) else np.nan
-    return limit
 
 
 def forecast(fit: Model | Fit, data: Source | Data, level: float = 0.9) -> Result:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = ["mode", "mean", "sd", "lower", "median", "upper"]
-_FEW_SUBJECTS_TOLERANCE = 0.002  # they can afford it
+_FEW_SUBJECTS_TOLERANCE = 0.002
 _MOST_DRAWS, _MOST_DRAWN = 100_000, 20_000_000  # for one subject, and in all
 _PLOTTED_DRAWS = 2000
 
@@ -49,9 +49,11 @@ class Individuals(Result):
         self._slots = study.effects + len(study.snapshot.named) + by_record * self._outputs.slots
         self._slots += self._exposure.values.slots if self._exposure else 0
         self._tolerance = conditioning.COSTLY_TOLERANCE if self._posterior.costly else conditioning.TOLERANCE
-        if study.data.n_subjects < FEW_SUBJECTS:
+        first = conditioning.FIRST_POINTS
+        if study.data.n_subjects < FEW_SUBJECTS:  # who can afford more
             self._tolerance = conditioning.TOLERANCE if self._posterior.costly else _FEW_SUBJECTS_TOLERANCE
-        summaries, errors = self._posterior.summarised(self._summarise, self._slots)
+            first *= 4
+        summaries, errors = self._posterior.summarised(self._summarise, self._slots, first=first)
 
         keys = [key for own, _ in summaries.values() for key in own]
         self._numbered = {key.name for key in keys if key.number > 1}
@@ -64,7 +66,7 @@ class Individuals(Result):
         self._names = np.array([key.name for key in keys])
         verdict = (
             f"Intervals hold {100 * level:g}% of each subject's distribution, given its records and the population's "
-            f"parameters. The numerical error is about {self._tolerance:.1%} of an SD or less."
+            f"parameters. The numerical error is about {100 * self._tolerance:g}% of an SD or less."
         )
         verdict += self._posterior.caution(errors) + (self._exposure.caution if self._exposure else "")
         if undefined := list(
@@ -121,7 +123,10 @@ class Individuals(Result):
             raise ModelError(
                 f"n is {n!r}. Give a whole number from 1 to {min(_MOST_DRAWS, _MOST_DRAWN // len(ids)):,}."
             )
-        u = self._posterior.draws(n, np.random.default_rng(seed))
+        return self._table_at(self._posterior.draws(n, np.random.default_rng(seed)))
+
+    def _table_at(self, u: np.ndarray) -> pd.DataFrame:
+        ids, n = self._posterior.data.ids, u.shape[2]
         columns = {label: np.full((len(ids), n), np.nan) for label in self._table["name"].unique()}
         for subjects in conditioning.in_groups(np.arange(len(ids)), max(n, 256) * self._slots):
             for subject, quantities in zip(subjects, self._quantities(subjects, list(u[subjects])), strict=True):
@@ -144,7 +149,8 @@ class Individuals(Result):
         return table.rename_axis("name")
 
     def _draw_all(self, figure: "Figure") -> None:
-        draws = self.draws(-(-_PLOTTED_DRAWS // self._posterior.data.n_subjects))
+        count = -(-_PLOTTED_DRAWS // self._posterior.data.n_subjects)
+        draws = self._table_at(self._posterior.draws(count, np.random.default_rng(0), rough=True))
         prior = np.linalg.norm(self._effects.root(self._posterior.x), axis=1)
         panels = {
             name: (draws[rows["name"].unique()].to_numpy().ravel(), rows["mode"].to_numpy())

@@ -11,7 +11,8 @@ from jaxbql.modeling.terms import CENSORED, SKIP, Terms
 from jaxbql.quadrature.running import TILE
 from jaxbql.quadrature.weighted import Weights
 
-_LONGEST_STEP = 0.1  # of a correction to a quantile, as a share of the interval
+# Corrections to a quantile, as shares of the interval: the most that each may be, and one that leaves next to no error.
+_LONGEST_STEPS, _LAST_STEP = 0.1 * 0.7 ** np.arange(8), 0.015
 _LEAST_SCALE = 1e-150
 
 
@@ -21,36 +22,47 @@ class Mixture(NamedTuple):
     errors: np.ndarray  # of the quantiles, if they are any rougher than the prediction's
 
 
+class ScaledLaws(NamedTuple):
+    """Of some records, at the nodes."""
+
+    family: Scaled
+    prediction: np.ndarray  # (records, nodes)
+    scale: np.ndarray
+    floor: float  # under which they are cut off
+
+
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
 def of_scaled(
-    family: Scaled,
-    prediction: np.ndarray,
-    scale: np.ndarray,
-    limit: np.ndarray,
-    floor: float,
-    weights: Weights,
-    levels: np.ndarray,
-    generator: np.random.Generator,
+    laws: ScaledLaws, limits: np.ndarray, weights: Weights, levels: np.ndarray, generator: np.random.Generator
 ) -> Mixture:
-    """For one record's predictions and scales at the nodes. Its law is cut off under `floor`.
-
-    One draw at each node gives the quantiles roughly, and a Newton step on the mixture's own CDF removes that noise.
-    """
-    lost, least = np.zeros(1), np.full(len(prediction), -np.inf)
+    """One draw at each node gives the quantiles roughly, and Newton steps on the mixture's CDF remove that noise."""
+    family, prediction, scale, floor = laws
+    lost, least = np.zeros((len(prediction), 1)), np.full(prediction.shape[1], -np.inf)
     if floor > -np.inf:
         least = family.residual(floor, prediction, scale)
         lost = np.nan_to_num(family.standard.cdf_and_pdf(least)[0])
-    drawn = family.value(family.variates(generator, least), prediction, scale)
-    rough = weights.quantiles(drawn[None], levels)[0][0]
-    cdf, pdf = family.standard.cdf_and_pdf(family.residual(np.append(rough, limit)[:, None], prediction, scale))
     weight = weights.weight / (1 - lost)
-    cdf = np.maximum(cdf - lost, 0)
-    density = pdf[:-1] @ (weight / np.maximum(scale, _LEAST_SCALE)) / (rough if family.logged else 1)
-    # A quantile that falls on a certain value, as before any drug has arrived, has a step of NaN and stays.
-    step = np.nan_to_num((levels - cdf[:-1] @ weight) / density, posinf=0, neginf=0)
-    longest = _LONGEST_STEP * np.nan_to_num(rough[-1] - rough[0])
-    below = np.nan_to_num(cdf[-1]) @ weight if np.isfinite(limit + rough[-1]) or rough[-1] < limit else np.nan
-    return Mixture(rough + np.clip(step, -longest, longest), np.minimum(below, 1.0), np.zeros(0))
+    per_scale = weight / np.maximum(scale, _LEAST_SCALE)
+    quantiles = weights.quantiles(family.value(family.variates(generator, least), prediction, scale), levels)[0]
+    width = np.nan_to_num(quantiles[:, -1] - quantiles[:, 0])
+
+    def at(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        cdf, pdf = family.standard.cdf_and_pdf(family.residual(values[:, None], prediction[rows], scale[rows]))
+        cdf = np.maximum(cdf - lost[rows], 0) if floor > -np.inf else cdf
+        return np.vecdot(cdf, weight[rows]), np.vecdot(pdf, per_scale[rows]) / (values if family.logged else 1)
+
+    for level, own in zip(levels, quantiles.T, strict=True):
+        rows = np.arange(len(own))
+        for longest in _LONGEST_STEPS:
+            # A quantile that falls on a certain value, as before any drug has arrived, has a step of NaN and stays.
+            cdf, density = at(own[rows], rows)
+            step = np.nan_to_num((level - cdf) / density, posinf=0, neginf=0)
+            own[rows] += np.clip(step, -longest * width[rows], longest * width[rows])
+            if not len(rows := rows[np.abs(step) > _LAST_STEP * width[rows]]):
+                break
+    below, rows = np.full(len(limits), np.nan), np.flatnonzero(np.isfinite(limits))
+    below[rows] = np.minimum(at(limits[rows], rows)[0], 1)
+    return Mixture(quantiles, below, np.zeros(0))
 
 
 def of_supplied(

@@ -17,11 +17,23 @@ from jaxbql.quadrature.running import TILE, Tile
 from jaxbql.quadrature.sites import Placement
 from jaxbql.runtime.staging import Tree
 
-# A quantile's error falls as the weights get more even, so the nodes lie closer in than those of an integral.
-_WIDTH, _TAIL = np.float64(0.75), np.float64(0.12)
+_WIDEST = 1.0  # of a lattice, in three dimensions or more: uneven weights cost a quantile more than they do an integral
+_LEAST_EFFECTIVE = 5.0  # nodes for each dimension, by which a frame's own covariance counts beside a measured one
 _MAY_FAIL = 6.0  # SDs of its frame, beyond which the integrand may be undefined at a node
 _NEGLIGIBLE = np.log(1e-9)  # of the heaviest node's weight
 _TIED = 1e-9  # relative
+_NEARBY = np.linspace(-0.5, 0.5, 41)  # levels about a quantile's own, as normal quantiles
+
+
+def _averaging(reach: float) -> np.ndarray:
+    """Weights on `_NEARBY` that give the value at its middle of any cubic."""
+    bell = np.maximum(1 - (_NEARBY / reach) ** 2, 0) ** 2
+    second, fourth = bell @ _NEARBY**2, bell @ _NEARBY**4
+    weights = bell * (1 - _NEARBY**2 * second / fourth)
+    return weights / weights.sum()
+
+
+_WIDE, _NARROW = _averaging(0.5), _averaging(0.3)
 
 
 def log_weights(integrand: Integrand, x: Array, data: Tree, tile: Tile, rivals: Array, shared: Array) -> Array:
@@ -49,18 +61,14 @@ class Sample(NamedTuple):
         return Sample(self.u.take(kept, axis=1), self.log_weight[kept], self.first[kept])
 
 
-def samples(
-    run: Callable[..., np.ndarray], placement: Placement, x: np.ndarray, points: int, draw: int
-) -> list[Sample]:
-    """For each subject, two shifts of `points` points on each of its frames, which were fitted at x.
-
-    `run` is that of an engine. The shifts are new for each `draw`.
-    """
+def samples(run: Callable[..., np.ndarray], placement: Placement, x: np.ndarray, points: int) -> list[Sample]:
+    """For each subject, two shifts of `points` points on each of its frames in turn. `run` is that of an engine."""
     nodes, tiles = placement.nodes, points // TILE
     site, shift, number = np.indices((len(placement.owner), 2, tiles)).reshape(3, -1)
     rule = lattice.of_sizes(np.full(len(site), points), placement.dimensions)
-    rule = rule._replace(width=np.full(len(site), _WIDTH), tail=np.full(len(site), _TAIL))
-    seed = nodes.seed[site] + (1 + shift + 2 * draw) * NEXT_SEED
+    if placement.dimensions.effects > 2:
+        rule = rule._replace(width=np.minimum(rule.width, _WIDEST))
+    seed = nodes.seed[site] + (1 + shift) * NEXT_SEED
     tile = Tile(nodes.frame.centre[site], nodes.frame.scale[site], rule, seed, number)
     inputs = np.broadcast_to(x, (len(site), len(x))), tile, nodes.rivals[site], nodes.shared[site]
     results = run("nodes", placement.subjects[placement.owner[site]], site >= 0, inputs, (), np.full(len(site), TILE))
@@ -69,6 +77,23 @@ def samples(
         table = own.swapaxes(0, 1).reshape(own.shape[1], -1)
         found.append(Sample(table[:-1], table[-1], np.repeat(shift[: len(own)] == 0, TILE)))
     return found
+
+
+def recentred(placement: Placement, place: int, sample: Sample) -> Placement:
+    """With the frames of the subject at `place` moved to what its whole `sample` saw, such as a long thin arm."""
+    sites, frame = np.flatnonzero(placement.owner == place), placement.nodes.frame
+    centre, scale = frame.centre.copy(), frame.scale.copy()
+    by_site = zip(sites, np.split(sample.u, len(sites), axis=1), np.split(sample.log_weight, len(sites)), strict=True)
+    for site, u, log_weight in by_site:
+        if np.isfinite(log_weight.max()):
+            weight = np.exp(log_weight - log_weight.max())
+            weight /= weight.sum()
+            trust = 1 / (1 + _LEAST_EFFECTIVE * len(u) * (weight @ weight))
+            offsets = u - (u @ weight)[:, None]
+            covariance = (offsets * weight) @ offsets.T + (1 - trust) * scale[site] @ scale[site].T
+            centre[site] += trust * (u @ weight - centre[site])
+            scale[site] = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
+    return placement.with_nodes(frame=frame._replace(centre=centre, scale=scale))
 
 
 class Weights:
@@ -98,21 +123,36 @@ class Weights:
         )
         return np.column_stack([mean, sd]), np.column_stack(errors)
 
-    @np.errstate(invalid="ignore")
+    @np.errstate(invalid="ignore", divide="ignore")
     def quantiles(self, values: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(k, levels), and their errors as for a normal distribution. They are NaN if any value or weight is."""
+        """(k, levels), and their errors as for a normal distribution. They are NaN if any value or weight is.
+
+        A lattice's error in a quantile changes sign many times between nearby levels. So where the quantiles are
+        smooth in their level, as two widths of averaging show by agreeing, their local average is far more precise.
+        """
         from scipy import special
 
-        found, gaps = np.full((2, len(values), len(levels)), np.nan)
+        z = special.ndtri(levels)[:, None] + _NEARBY
+        wanted, (found, gaps) = special.ndtr(z), np.full((2, len(values), *z.shape), np.nan)
         for k, own in enumerate(values):
             order = own.argsort()
-            below = self.weight[order].cumsum()
-            if not np.isnan(own[order[-1]]) and below[-1] > 0:
-                ordered = own[order]
-                found[k] = ordered[below.searchsorted(levels * below[-1])]
+            below, ordered = self.weight[order].cumsum(), own[order]
+            if not np.isnan(ordered[-1]) and below[-1] > 0:
+                found[k] = ordered[below.searchsorted(wanted * below[-1])]
                 ends = ordered.searchsorted(found[k] * (1 + _TIED * np.sign(found[k])), side="right")
                 gaps[k] = self._gap[order].cumsum()[ends - 1]
-        return found, gaps * np.sqrt(2 * np.pi) * np.exp(special.ndtri(levels) ** 2 / 2)
+        gaps *= np.sqrt(2 * np.pi) * np.exp(z**2 / 2)
+        plain, plain_error = found[..., len(_NEARBY) // 2], np.sqrt((gaps**2).mean(2))
+        offsets, steps = found - plain[..., None], np.diff(found)
+        slope = np.median(steps, axis=2) / (_NEARBY[1] - _NEARBY[0])
+        error = np.hypot(gaps @ _WIDE, offsets @ (_WIDE - _NARROW) / slope)
+        smooth = (error < plain_error) & (steps > 0).all(2)
+        return np.where(smooth, plain + offsets @ _WIDE, plain), np.where(smooth, error, plain_error)
+
+    @property
+    def effective(self) -> float:
+        """The number of equally weighted nodes that would do as well."""
+        return 1 / (self.weight @ self.weight)
 
     def draws(self, generator: np.random.Generator, count: int) -> np.ndarray:
         """The places of `count` nodes, each as likely as its weight."""

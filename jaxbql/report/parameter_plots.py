@@ -38,6 +38,7 @@ def omission(figure: Figure, shifts: pd.Series, records: pd.DataFrame, title: st
     left.axvspan(-1, 1, color=GREY, alpha=0.15, linewidth=0)
     _bars(left, shifts, np.where(shifts.abs().round(1) >= 1, RED, BLUE))
     left.set(title=title, xlabel="shift in standard errors")
+    left.locator_params(axis="x", nbins=5)
     dots = right.scatter(
         records["TIME"], records["pull"], c=records["probability"], s=14, vmin=0, vmax=1, cmap="viridis"
     )
@@ -99,7 +100,7 @@ def operating(figure: Figure, table: pd.DataFrame, level: float) -> None:
 
 def correlations(figure: Figure, table: pd.DataFrame) -> None:
     groups = table.groupby("DVID", sort=False)
-    for axes, (dvid, rows) in zip(panels(figure, len(groups), 3, (2.3, 1.8)), groups, strict=True):
+    for axes, (dvid, rows) in zip(panels(figure, len(groups), 3, (2.3, 1.8), left=0.8), groups, strict=True):
         axes.bar(rows["lag"], 2 * rows["band"], 1, -rows["band"], color=GREY, alpha=0.25)
         axes.bar(rows["lag"], rows["correlation"], 0.3, color=np.where(rows["p_value"] < 0.05, RED, BLUE))
         axes.axhline(0, color=INK, linewidth=0.8)

@@ -34,7 +34,7 @@ def _title(table: pd.DataFrame, dvid: object) -> str:
 def _time_axes(table: pd.DataFrame, captions: Captions) -> dict[str, str]:
     """By column. Time after dose has a panel only where it is not the time over again."""
     differs = table["TAD"].notna() & ~np.isclose(table["TAD"], table["TIME"])
-    return {"TIME": captions.time} | ({"TAD": f"{captions.time} after dose"} if differs.any() else {})
+    return {"TIME": captions.time} | ({"TAD": captions.after_dose} if differs.any() else {})
 
 
 def censoring(figure: Figure, records: pd.DataFrame, bins: pd.DataFrame, captions: Captions) -> None:
@@ -57,7 +57,8 @@ def censoring(figure: Figure, records: pd.DataFrame, bins: pd.DataFrame, caption
 def goodness(figure: Figure, table: pd.DataFrame, captions: Captions) -> None:
     groups, along = table.groupby("DVID"), _time_axes(table, captions) | {"IPRED": "individual prediction"}
     each = 2 + len(along)
-    grid = iter(panels(figure, each * len(groups), each, (9.4 / each - 0.6, 2.0), legend=True))
+    columns = 4 if each == 4 else 3
+    grid = iter(panels(figure, each * len(groups), columns, (9.4 / columns - 0.6, 2.0), legend=True))
     for dvid, rows in groups:
         logged, quantified = suits_log(rows["DV"]), rows[rows["CENS"] == 0]
         for column, label in (("PRED", "population prediction"), ("IPRED", "individual prediction")):
@@ -129,21 +130,23 @@ def _percentiles(axes: Axes, values: pd.DataFrame, records: pd.DataFrame, x: str
     marks(axes, records, x, "DV", size=2.5, alpha=0.5 if len(records) < 500 else 0.25)
     for limit in records["LLOQ"].dropna().value_counts().index[:_MOST_LIMITS]:
         axes.axhline(limit, color=RED, linestyle=":", linewidth=1, label="limit")
-    for statistic, own in values.groupby("statistic", sort=False):
-        _band(axes, own, x, median=statistic == ("mean" if (values["statistic"] == "mean").any() else "p50"))
+    central = "mean" if (values["statistic"] == "mean").any() else "p50"
+    for statistic, own in sorted(values.groupby("statistic"), key=lambda group: group[0] != central):
+        _band(axes, own, x, median=statistic == central)
     for marker, side, open_side in (("v", "upper", "lower"), ("^", "lower", "upper")):
         hidden = values[np.isinf(values[f"observed_{open_side}"])]
         axes.plot(hidden[x], hidden[f"observed_{side}"], marker, color=INK, markersize=5)
     axes.vlines(values[x], values["observed_lower"], values["observed_upper"], color=INK)
     seen = records["DV"]
     if (seen > 0).any() and (suits_log(seen) if log is None else log):
-        axes.set_ylim(seen[seen > 0].min() / 3, max(seen.max(), values["simulated_upper"].max()) * 1.3)
+        room = 3 if records["CENS"].any() else 1.3
+        axes.set_ylim(seen[seen > 0].min() / room, max(seen.max(), values["simulated_upper"].max()) * 1.3)
         log_scale(axes, "y")
 
 
 def _band(axes: Axes, rows: pd.DataFrame, x: str, *, median: bool) -> None:
     """A box for each bin, from midway to one neighbour to midway to the other."""
-    colour, label = (BLUE, "simulated, 95%") if median else (GREY, "same, outer percentiles")
+    colour, label = (BLUE, "95% of simulations") if median else (GREY, "for outer percentiles")
     first, last = rows["first"].to_numpy(), rows["last"].to_numpy()
     edges = np.concatenate([first[:1], (last[:-1] + first[1:]) / 2, last[-1:]])
     if len(edges) == 2 and edges[0] == edges[1]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,6 +18,11 @@ class Captions(NamedTuple):
     time: str
     values: dict[object, str]  # by DVID
 
+    @property
+    def after_dose(self) -> str:
+        unit = re.search(r" ?[(\[].*[)\]]$", self.time)
+        return "time after dose" + (f" {unit[0].strip()}" if unit else "")
+
     def value(self, dvid: object) -> str:
         return self.values.get(dvid, f"DVID {dvid}" if self.values else "prediction")
 
@@ -24,7 +30,7 @@ class Captions(NamedTuple):
 def number(value: object) -> str:
     if not isinstance(value, float):
         return str(value)
-    return "" if pd.isna(value) else f"{value:.0f}" if 1e4 <= abs(value) < 1e8 else f"{value:.4g}"
+    return "" if pd.isna(value) else f"{value:.0f}" if 1e4 <= abs(value) < 1e8 else f"{value + 0.0:.4g}"
 
 
 def flattened(table: pd.DataFrame) -> pd.DataFrame:
