@@ -122,7 +122,7 @@ def coverage(subjects=4000, lloq=0.27):
     design = design.assign(**{name: (design.TIME == 0) * value for name, value in dict(AMT=100, II=24, ADDL=3).items()})
     truth = bql.simulate(model, design, n=1, seed=1).table()
     frame = design.merge(truth[["ID", "TIME", "DV"]], how="left")
-    below = (frame.DV < lloq) & (frame.TIME < 96)
+    below = (lloq > frame.DV) & (frame.TIME < 96)
     frame = frame.assign(DV=frame.DV.mask(below, lloq).mask(frame.TIME == 96), CENS=below * 1, LLOQ=lloq)
     truth, affected = truth[truth.TIME == 96].reset_index(), below.groupby(frame.ID).any().to_numpy()
     for label, given in (("Counted", frame), ("Dropped", frame[~below])):
@@ -133,7 +133,7 @@ def coverage(subjects=4000, lloq=0.27):
             "Measurement in its own": f"{truth.DV.between(table.DV_lower, table.DV_upper).mean():.1%}",
             "Median forecast over truth": f"{np.median((table['median'] / truth.IPRED)[affected]):.2f}",
             "Mean `P_BQL`": f"{table.P_BQL.mean():.1%}",
-            "Share that is BQL": f"{(truth.DV < lloq).mean():.1%}",
+            "Share that is BQL": f"{(lloq > truth.DV).mean():.1%}",
         }
 
 

@@ -9,11 +9,17 @@ from jaxbql.errors import ModelError
 _MOST_BINS, _USUAL_BINS, _LEAST_RECORDS = 20, 10, 12
 _CHANCE = 7.0  # over the root of their number: the log of a ratio of records' spacings that chance does not reach
 _WIDE = 0.3  # of its time: a spread of records that is more than the scatter about one nominal time
+_SCATTER = 0.1  # of its time: a gap between two records that may lie within one nominal time
 _VISIBLE = 0.04  # of the whole axis
 
 
-def time_bins(time: np.ndarray, bins: int | Sequence[float] | None = None) -> np.ndarray:
-    """Each record's bin: between the given edges, among that many of like size, or by default one a nominal time."""
+def time_bins(
+    time: np.ndarray, bins: int | Sequence[float] | None = None, series: np.ndarray | None = None
+) -> np.ndarray:
+    """Each record's bin: between the given edges, among that many of like size, or by default one a nominal time.
+
+    `series` numbers the records that were sampled one after another, which tells close nominal times from scatter.
+    """
     if bins is not None and np.ndim(bins):
         edges = np.sort(np.asarray(bins, float))
         on_last = np.isin(time, edges[1:][-1:])  # a bin holds its lower edge, and the last one its upper edge too
@@ -24,10 +30,22 @@ def time_bins(time: np.ndarray, bins: int | Sequence[float] | None = None) -> np
     cuts = np.flatnonzero(np.diff(ordered)) + 1
     if len(cuts) >= _MOST_BINS:
         cuts = _cuts(ordered, len(time) / (4 * bins) if bins else max(len(time) / _USUAL_BINS, _LEAST_RECORDS))
+    elif series is not None:
+        cuts = _between_visits(ordered, series[np.argsort(time)], cuts)
     if len(cuts) >= most:
         even = np.arange(1, most) * len(time) / most
         cuts = np.unique(cuts[np.abs(cuts - even[:, None]).argmin(1)])
     return np.searchsorted(ordered[cuts], time, side="right")
+
+
+def _between_visits(ordered: np.ndarray, series: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """Those of the `cuts` that lie in a wide gap, or before a time at which a series is sampled again."""
+    kept, origin = [0], min(ordered[0], 0)
+    for cut, end in zip(cuts, np.append(cuts, len(ordered))[1:], strict=True):
+        wide = ordered[cut] - ordered[cut - 1] > _SCATTER * (ordered[cut] - origin)
+        if wide or np.isin(series[cut:end], series[kept[-1] : cut]).any():
+            kept.append(cut)
+    return np.array(kept[1:], int)
 
 
 def _cuts(ordered: np.ndarray, size: float) -> np.ndarray:

@@ -106,10 +106,16 @@ def lower_limits(data: Data, earlier: Data | None) -> np.ndarray:
     return limit
 
 
-def _usual_limit(data: Data, endpoint: str | int) -> float:
+def endpoint_number(data: Data, label: str | int) -> int:
+    """Its value in `rows.dvid`; 0 for a name that these data lack."""
     names = [name.casefold() for name in data.endpoints]
-    if isinstance(endpoint, str):
-        endpoint = names.index(endpoint.casefold()) + 1 if endpoint.casefold() in names else 0
+    if not isinstance(label, str):
+        return label
+    return names.index(label.casefold()) + 1 if label.casefold() in names else 0
+
+
+def _usual_limit(data: Data, label: str | int) -> float:
+    endpoint = endpoint_number(data, label)
     limits = data.assay_limits()[0]
     values, counts = np.unique(limits[np.isfinite(limits) & (data.rows.dvid == endpoint)], return_counts=True)
     return values[counts.argmax()] if len(values) else np.nan

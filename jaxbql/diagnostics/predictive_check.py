@@ -14,6 +14,7 @@ from jaxbql.diagnostics.records import modelled_rows
 from jaxbql.errors import ModelError
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.covariates import covariate, endpoint_labels
+from jaxbql.likelihood.methods import resets
 from jaxbql.likelihood.prediction import Predicted, simulate_values
 from jaxbql.outlook.tables import by_record
 from jaxbql.outlook.timing import time_after_dose
@@ -111,8 +112,8 @@ def vpc(
     kinds = shown["outside"].groupby(shown["statistic"] == "BQL fraction")
     counts = [f"{own.sum()} of {len(own)} {'BQL fractions' if bql else 'observed percentiles'}" for bql, own in kinds]
     verdict = (
-        f"{' and '.join(counts)} lie outside their 95% simulation intervals. Under the right model, about one in twenty "
-        "does."
+        f"{' and '.join(counts)} lie outside their 95% simulation intervals. Under the right model, about one in "
+        "twenty does."
     )
     binned, stratum = np.zeros(len(along), bool), np.empty(len(along), object)
     for name, own in cells:
@@ -170,7 +171,7 @@ def _cells(
             if key == strata or keys[key].nunique() > 1
         )
         own = group.index.to_numpy()
-        codes = time_bins(along[own], bins)
+        codes = time_bins(along[own], bins, resets(fit.data)[own] if along is fit.data.rows.time else None)
         cells += [(name, own[codes == code]) for code in np.unique(codes)]
     return cells
 

@@ -1,11 +1,12 @@
 """From a model or a fit, and data that may be new to it, to the study that answers a question."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from jaxbql.data import Data, read_data
-from jaxbql.data.sampling import with_endpoints
+from jaxbql.data.sampling import endpoint_number, with_endpoints
 from jaxbql.data.sources import Source
 from jaxbql.errors import DataError, ModelError
 from jaxbql.fitting.outcome import Fit
@@ -31,7 +32,7 @@ def caution(source: Model | Fit) -> str:
 
 
 def data_for(source: Model | Fit, data: Source | Data | None) -> Data:
-    """By default a fit's own. New data take their covariates as those did, and must not miss a column's role."""
+    """By default a fit's own. New data take their covariates and logarithms as those did, and miss none of their roles."""
     if not isinstance(source, Fit):
         if data is None:
             raise DataError(f"{model_of(source).name}() is a model, not a fit, so it has no data. Give them.")
@@ -47,7 +48,13 @@ def data_for(source: Model | Fit, data: Source | Data | None) -> Data:
                 f"same way, with read_data(..., {role}={header!r})."
             )
     lacks_samples = not np.isin(new.rows.evid, (0, 2)).any()
-    return with_endpoints(new, list(fitted.endpoints)) if new.endpoints or lacks_samples else new
+    new = with_endpoints(new, list(fitted.endpoints)) if new.endpoints or lacks_samples else new
+    if new.logged or not fitted.logged:
+        return new
+    bases = {
+        endpoint_number(new, fitted.endpoints[k - 1] if fitted.endpoints else k): b for k, b in fitted.logged.items()
+    }
+    return replace(new, logged=bases)
 
 
 def with_every_subject(data: Data, sampled: np.ndarray) -> np.ndarray:

@@ -31,6 +31,7 @@ class Key(NamedTuple):
 
 class _Grid(NamedTuple):
     number: int  # of the run, within its subject
+    start: float
     times: np.ndarray  # (spans, steps + 1)
     rows: np.ndarray  # (channels, times)
 
@@ -66,8 +67,8 @@ class Exposure:
             self.study, rows = timing.at_times(study, times)
             self.values = NodeValues(self.study, x)
             self._grids = defaultdict(list)
-            for (run, number, _), (_, own), places in zip(spans, times, rows, strict=True):
-                self._grids[run.subject].append(_Grid(number, own, places))
+            for (run, number, edges), (_, own), places in zip(spans, times, rows, strict=True):
+                self._grids[run.subject].append(_Grid(number, edges[0], own, places))
             self.error = self._pilot_error()
             if not self.error > _TOLERANCE or most * (2 * steps + 1) > MOST_ROWS:
                 break
@@ -87,8 +88,8 @@ class Exposure:
         found = {}
         for grid, suffix, curves in self._curves(subject, rows, predictions):
             values = _area(grid.times, curves), curves.max((0, 1)), curves.min((0, 1)), curves[-1, -1]
-            start = float(f"{grid.times[0, 0]:.6f}")
-            found |= {Key(name + suffix, grid.number, start): own for name, own in zip(MEASURES, values, strict=True)}
+            keys = (Key(name + suffix, grid.number, grid.start) for name in MEASURES)
+            found |= dict(zip(keys, values, strict=True))
         return found
 
     def _predictions(

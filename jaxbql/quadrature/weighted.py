@@ -20,7 +20,7 @@ from jaxbql.runtime.staging import Tree
 _WIDEST = 1.0  # of a lattice, in three dimensions or more: uneven weights cost a quantile more than they do an integral
 _LEAST_EFFECTIVE = 5.0  # nodes for each dimension, by which a frame's own covariance counts beside a measured one
 _MAY_FAIL = 6.0  # SDs of its frame, beyond which the integrand may be undefined at a node
-_NEGLIGIBLE = np.log(1e-9)  # of the heaviest node's weight
+_NEGLIGIBLE = np.log(1e-7)  # of the heaviest node's weight
 _TIED = 1e-9  # relative
 _NEARBY = np.linspace(-0.5, 0.5, 41)  # levels about a quantile's own, as normal quantiles
 

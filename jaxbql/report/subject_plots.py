@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_PANELS = 36
+_MOST_FORECASTS, _MOST_QUANTITIES = 12, 36
 
 
 def _limits(axes: Axes, rows: pd.DataFrame) -> None:
@@ -29,7 +29,7 @@ def _limits(axes: Axes, rows: pd.DataFrame) -> None:
 
 def _by_subject(figure: Figure, table: pd.DataFrame, captions: Captions) -> list[tuple[Axes, tuple, pd.DataFrame]]:
     """A labelled panel for each subject, endpoint and `run` of the clock."""
-    groups = list(table.groupby(["ID", "DVID", "run"], sort=False))[:_MOST_PANELS]
+    groups = list(table.groupby(["ID", "DVID", "run"], sort=False))
     order = {label: place for place, label in enumerate(table["ID"].unique())}
     groups.sort(key=lambda group: (order[group[0][0]], *group[0][1:]))
     restarts, several = table["run"].max() > 1, table["DVID"].nunique() > 1
@@ -61,7 +61,8 @@ def profiles(figure: Figure, table: pd.DataFrame, curves: pd.DataFrame, captions
 
 def forecasts(figure: Figure, table: pd.DataFrame, captions: Captions, level: float) -> None:
     """Bands where the rows are dense enough to show the curve, and bars where a line between them would mislead."""
-    for axes, _, rows in _by_subject(figure, table, captions):
+    shown = table[table["ID"].isin(table["ID"].unique()[:_MOST_FORECASTS])]
+    for axes, _, rows in _by_subject(figure, shown, captions):
         for _, own in rows.sort_values("TIME", kind="stable").groupby("period"):
             dense = len(own) >= 25
             for prefix, alpha, what in (("DV_", 0.2, "new measurement"), ("", 0.45, "individual prediction")):
@@ -85,7 +86,7 @@ def distributions(
     figure: Figure, quantities: Mapping[str, tuple[np.ndarray, np.ndarray]], prior_sd: Mapping[str, float]
 ) -> None:
     """Each quantity's conditional draws and modes; for a random effect also the normal density that the model gives."""
-    shown = list(quantities.items())[:_MOST_PANELS]
+    shown = list(quantities.items())[:_MOST_QUANTITIES]
     for axes, (name, (draws, modes)) in zip(
         panels(figure, len(shown), 4, (1.65, 1.3), legend=True), shown, strict=True
     ):

@@ -143,6 +143,6 @@ def test_report_is_self_contained_and_keeps_text_inert(tmp_path):
     frame = line_frame(20).assign(ID=lambda f: "<script>$\\x$" + f.ID.astype(str))
     page = bql.fit(line, frame).report(tmp_path / "report.html").read_text("utf-8")
     pictures = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
-    assert len(pictures) == page.count("src=") == 9 and "Not available" not in page
+    assert len(pictures) == page.count("src=") == 10 and "Not available" not in page
     assert "&lt;script&gt;" in page and "<script" not in page and "http" not in page.replace("http-equiv", "")[:3000]
     assert not any(b"<script" in base64.b64decode(picture) for picture in pictures)
