@@ -137,13 +137,23 @@ def nlmixr2():
         if theirs not in peers:
             peers[theirs] = harness.nlmixr2(theirs, path)
         with tempfile.TemporaryDirectory() as cache:
-            ours = one_fit(cache, kind(name), path, "--report")
+            ours = one_fit(cache, kind(name), path)
         yield {
             "Workload": name,
             "nlmixr2": seconds(peers[theirs][0]) if peers[theirs] else "missing",
             "First run": f"{seconds(ours['process'])}, {against(peers[theirs], ours['process'])}",
             "Converged": "yes" if ours["converged"] else "no",
-            "`report` over the first fit": f"{ours['report'] / ours['fit']:.2f}" if "report" in ours else "",
+        }
+
+
+def reports():
+    for name, _, path in available("oral1_100", "saturable_100", "occasions4_100", "pkpd"):
+        with tempfile.TemporaryDirectory() as cache:
+            ours = one_fit(cache, kind(name), path, "--report")
+        yield {
+            "Workload": name,
+            "Report": seconds(ours["report"]),
+            "Over the first fit": f"{ours['report'] / ours['fit']:.2f}",
         }
 
 
@@ -260,4 +270,4 @@ def patients():
 
 
 if __name__ == "__main__":
-    harness.main("speed.md", [tmb, nlmixr2, likelihood, derivatives, correlation, patients, designs, growth])
+    harness.main("speed.md", [tmb, nlmixr2, likelihood, derivatives, correlation, patients, reports, designs, growth])

@@ -32,7 +32,7 @@ def caution(source: Model | Fit) -> str:
 
 
 def data_for(source: Model | Fit, data: Source | Data | None) -> Data:
-    """By default a fit's own. New data take their covariates and logarithms as those did, and miss none of their roles."""
+    """By default a fit's own. New data take their covariates and logarithms as those did, and lose no role."""
     if not isinstance(source, Fit):
         if data is None:
             raise DataError(f"{model_of(source).name}() is a model, not a fit, so it has no data. Give them.")
