@@ -115,7 +115,7 @@ def grid():
         }
 
 
-def coverage(subjects=4000, lloq=0.27):
+def coverage(subjects=4000, lloq=0.33):
     """Three samples after the first dose forecast the trough after the fourth."""
     model, times = oral(dict(cl=0.3, v=0.25, ka=0.5)), [0, 2, 12, 24, 96]
     design = pd.DataFrame(dict(ID=np.repeat(np.arange(subjects), 5), TIME=np.tile(times, subjects)))

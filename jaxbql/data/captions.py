@@ -9,9 +9,10 @@ from jaxbql.report.result import Captions
 _UNIT_COLUMNS = {"time": ("RRLTU", "FRLTU", "TIMEU"), "dv": ("AVALU", "DVU", "UNIT", "UNITS")}
 
 
-def captions(data: Data) -> Captions:
+def captions(data: Data, among: np.ndarray | None = None) -> Captions:
+    """For the endpoints on these rows, by default the observations."""
     rows = data.rows
-    observed, time = rows.evid == 0, data.roles.get("time", "TIME")
+    observed, time = rows.evid == 0 if among is None else among, data.roles.get("time", "TIME")
     if any("converted to hours from" in note for note in data.notes):
         time = "time from the first record (h)"
     numbers = np.unique(rows.dvid[observed]).tolist()

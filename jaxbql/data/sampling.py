@@ -27,7 +27,8 @@ def sampling_rows(data: Data) -> tuple[Data, np.ndarray]:
         return data, sampled
     column = data.frame[data.roles["dvid"]].iloc[rows.position]
     codes, texts = cells.distinct(column)
-    return with_endpoints(data, texts.iloc[np.unique(codes[sampled & cells.parse(column)[1]])].tolist()), sampled
+    named = sampled & cells.parse(column)[1]
+    return with_endpoints(data, texts.iloc[np.unique(codes[named])].tolist()), sampled
 
 
 def with_endpoints(data: Data, names: list[str]) -> Data:
@@ -97,7 +98,8 @@ def lower_limits(data: Data, earlier: Data | None) -> np.ndarray:
         limit = np.where(rows.evid == 2, data.planned_lloq, limit)
     for dvid in np.unique(rows.dvid):
         own = rows.dvid == dvid
-        latest = np.maximum.accumulate(np.where(own & ~np.isnan(limit), np.arange(len(own)), -1))
+        places = np.where(own & ~np.isnan(limit), np.arange(len(own)), -1)
+        latest = np.maximum.accumulate(places)
         known = (latest >= 0) & (rows.subject[latest] == rows.subject)
         usual = (
             np.nan if earlier is None else _usual_limit(earlier, data.endpoints[dvid - 1] if data.endpoints else dvid)

@@ -23,15 +23,16 @@ class NodeValues:
     def records(self, subject: int) -> tuple[np.ndarray, np.ndarray]:
         """The subject's sampled rows that have a law: their places in its arrays, and in `data.rows`."""
         bucket, place = self.bucket(subject), self._engine.place[subject]
-        slots = np.flatnonzero(bucket.observed[place] & (self.study.endpoint[bucket.rows[place]] >= 0))
-        return slots, bucket.rows[place, slots]
+        rows = bucket.rows[place]
+        slots = np.flatnonzero(bucket.observed[place] & (self.study.endpoint[rows] >= 0))
+        return slots, rows[slots]
 
     def __call__(self, what: AtNodes, subjects: np.ndarray, nodes: Sequence[np.ndarray]) -> list[Tree]:
         """For each subject, at its standardised effects (d, n), arrays with those n on their last axis."""
         found: dict[int, Tree] = {}
         holder = self._engine.part[subjects]
         for part in np.unique(holder):
-            own = np.flatnonzero(holder == part)
+            own = np.flatnonzero(holder == part).tolist()
             tiles = [_in_tiles(nodes[k]) for k in own]
             counts = np.array(list(map(len, tiles)))
             rows = subjects[own].repeat(counts)

@@ -131,7 +131,8 @@ class Posterior:
 
 def in_groups(subjects: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
     """That fit the memory, where each subject needs so many values."""
-    return np.split(subjects, np.flatnonzero(np.diff(np.cumsum(values) // _VALUES_AT_ONCE)) + 1)
+    starts = np.diff(values.cumsum() // _VALUES_AT_ONCE).nonzero()[0] + 1
+    return np.split(subjects, starts)
 
 
 def typical_error(*errors: np.ndarray) -> float:

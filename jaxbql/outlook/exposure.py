@@ -85,7 +85,7 @@ class Exposure:
 
     def of(self, subject: int, rows: np.ndarray, predictions: np.ndarray) -> dict[Key, np.ndarray]:
         """From predictions (rows, draws) on these ascending rows of `study`, which include all of the subject's."""
-        found = {}
+        found: dict[Key, np.ndarray] = {}
         for grid, suffix, curves in self._curves(subject, rows, predictions):
             values = _area(grid.times, curves), curves.max((0, 1)), curves.min((0, 1)), curves[-1, -1]
             keys = (Key(name + suffix, grid.number, grid.start) for name in MEASURES)
@@ -112,7 +112,7 @@ class Exposure:
     def _pilot_error(self) -> float:
         """The largest among some subjects, each averaged over the population's effects."""
         subjects = np.array(list(self._grids))
-        subjects = subjects[np.unique(np.linspace(0, len(subjects) - 1, _PILOTS).astype(int))]
+        subjects = subjects[:: -(-len(subjects) // _PILOTS)]
         u = np.random.default_rng(0).standard_normal((max(self.study.effects, 1), TILE))
         errors = [0.0]
         for subject, own in self._predictions(subjects, [u] * len(subjects)):

@@ -8,21 +8,20 @@ from jaxbql.data import Data
 from jaxbql.data.captions import captions
 from jaxbql.data.sampling import lower_limits, sampling_rows
 from jaxbql.data.sources import Source
+from jaxbql.errors import DataError, ModelError
 from jaxbql.fitting.intervals import normal_quantile
 from jaxbql.fitting.outcome import Fit
 from jaxbql.likelihood.at_nodes import NodeValues
-from jaxbql.likelihood.engine import build
 from jaxbql.likelihood.methods import refuse_rows
 from jaxbql.likelihood.study import Study
 from jaxbql.likelihood.tracing import Outputs
-from jaxbql.modeling.correlations import Decay
 from jaxbql.modeling.model import Model
 from jaxbql.modeling.scaled import Scaled
 from jaxbql.modeling.supplied import Supplied
-from jaxbql.modeling.terms import CENSORED, SKIP, Family, Terms
+from jaxbql.modeling.terms import Family
 from jaxbql.outlook import conditioning, measurement, timing
-from jaxbql.outlook.binding import caution
-from jaxbql.outlook.carryover import carried_over
+from jaxbql.outlook.binding import caution, data_for
+from jaxbql.outlook.carryover import Carryover
 from jaxbql.outlook.conditioning import Posterior, interval_levels, typical_error
 from jaxbql.outlook.exposure import MOST_ROWS
 from jaxbql.outlook.measurement import ScaledLaws
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _COLUMNS = ("lower", "median", "upper", "DV_lower", "DV_median", "DV_upper", "P_BQL")
+_NO_LAW = "the model has no law for this row's DVID."
 _SPREADS = (
     0.3,
     2.0,
@@ -49,7 +49,7 @@ class _Forecaster:
     def __init__(self, source: Model | Fit, posterior: Posterior, levels: np.ndarray) -> None:
         self._posterior, self._levels = posterior, levels
         self.study = Study(posterior.study.model, *sampling_rows(posterior.data), roomy=True, like=posterior.study)
-        self.values = NodeValues(self.study, posterior.x)
+        self.values, self.carryover = NodeValues(self.study, posterior.x), Carryover(self.study, posterior)
         self.limits = lower_limits(self.study.data, source.data if isinstance(source, Fit) else None)
         self._tolerance = conditioning.COSTLY_TOLERANCE if posterior.costly else conditioning.TOLERANCE
 
@@ -70,7 +70,7 @@ class _Forecaster:
             own = endpoint == k
             mean, variance = (part[slots[own]] if part.ndim > 1 else part for part in _summary(family, parts, means))
             prediction[own], scale[own] = mean, np.sqrt(variance)
-        centre, scale, log_weight = self._given_residuals(rows, families, prediction, scale, outputs, generator)
+        centre, scale, log_weight = self.carryover.laws(rows, prediction, scale, outputs.correlations, generator)
         weights = Weights(sample.log_weight + log_weight, sample.first)
 
         table = np.zeros((len(rows), len(_COLUMNS)))
@@ -94,38 +94,10 @@ class _Forecaster:
     def _strictness(self, quantiles: np.ndarray) -> np.ndarray:
         """A factor on the errors of a wide forecast, which keeps them small beside its values too."""
         reach = normal_quantile(2 * self._levels[2] - 1)
-        lower, upper = np.abs(np.log(quantiles[:, ::2] / quantiles[:, [1]])).T / reach
-        return np.clip(np.nan_to_num(np.column_stack([lower, (lower + upper) / 2, upper])), *_SPREADS) / _SPREADS[0]
-
-    def _given_residuals(
-        self,
-        rows: np.ndarray,
-        families: list[Family],
-        prediction: np.ndarray,
-        scale: np.ndarray,
-        outputs: Outputs,
-        generator: np.random.Generator,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | float]:
-        """New measurements' centres and scales under any correlation, and the log weight of its censored records."""
-        if not self.study.series:
-            return prediction, scale, 0.0
-        stated, role = self.study.data.rows, self._posterior.terms.role[rows]
-        ends = np.where(stated.cens != 0, [stated.lower, stated.upper], stated.dv)[:, rows]
-        laws = [families[k] for k in self.study.endpoint[rows]]
-        centre, narrowed, log_weight = prediction.copy(), scale.copy(), np.zeros(prediction.shape[1])
-        for series, values in zip(self.study.series, outputs.correlations, strict=True):
-            number, place = series.number[rows], series.place[rows]
-            for each in np.unique(number[(number >= 0) & (role != SKIP)]):
-                known = np.flatnonzero((number == each) & (role != SKIP))
-                known = known[np.argsort(role[known] == CENSORED, kind="stable")]
-                # Under Joint, a sample that is measured again is a new one, with no partner.
-                further = np.flatnonzero((number == each) & ((role == SKIP) | isinstance(series.pattern, Decay)))
-                z = np.stack([_standardised(laws[k], ends[:, k], prediction[k], scale[k]) for k in known], axis=1)
-                carried = carried_over(series.pattern, values[:, 0], place[known], z, place[further], generator)
-                for k, mean, sd in zip(further, carried.mean, carried.sd, strict=True):
-                    centre[k], narrowed[k] = laws[k].value(mean, prediction[k], scale[k]), sd * scale[k]
-                log_weight += carried.log_weight
-        return centre, narrowed, log_weight
+        least, median, most = quantiles.T
+        lower, upper = (np.abs(np.log(end / median)) / reach for end in (least, most))
+        spreads = np.column_stack([lower, (lower + upper) / 2, upper])
+        return np.nan_to_num(spreads).clip(*_SPREADS) / _SPREADS[0]
 
 
 def _summary(family: Family, parts: list[np.ndarray], means: AnyArray) -> list[np.ndarray]:
@@ -133,49 +105,40 @@ def _summary(family: Family, parts: list[np.ndarray], means: AnyArray) -> list[n
     return parts if isinstance(family, Scaled) else [means, np.zeros(1)]
 
 
-def _standardised(family: Scaled, ends: np.ndarray, prediction: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """(2, nodes). Only an open end, or one of 0 on the log scale, gives NaN."""
-    return np.where(np.isnan(z := family.residual(ends[:, None], prediction, scale)), [[-np.inf], [np.inf]], z)
-
-
 def forecast(fit: Model | Fit, data: Source | Data, level: float = 0.9) -> Result:
     """For every sampling row, an interval for the individual prediction and one for a new measurement, with `P_BQL`.
 
     Rows that have a value or are censored are conditioned on. Rows without one, and any doses, say what is to come.
     """
+    levels, data = interval_levels(level), data_for(fit, data)
+    if not np.isin(data.rows.evid, (0, 2)).any():
+        raise DataError(f"{data.source} has only doses. Add a row without a value for each time to forecast.")
     posterior = Posterior(fit, data)
-    forecaster = _Forecaster(fit, posterior, interval_levels(level))
-    study, subject = forecaster.study, posterior.data.rows.subject
+    forecaster = _Forecaster(fit, posterior, levels)
+    study, subject = forecaster.study, data.rows.subject
     wanted = study.sampled & (study.endpoint >= 0)
     counts = np.bincount(subject, wanted)
-    refuse_rows(
-        study.data, (counts > MOST_ROWS)[subject], f"this subject has over {MOST_ROWS:,} sampling rows. Thin them."
-    )
-    engine = None
-    if study.series:
-        linked = np.any([series.number >= 0 for series in study.series], axis=0)
-
-        def edit(terms: Terms, rows: np.ndarray, _: np.ndarray) -> Terms:
-            return terms._replace(role=np.where(linked[rows] & (terms.role == CENSORED), SKIP, terms.role))
-
-        engine = build(posterior.study, posterior.terms, edit=edit)
-    results, errors = posterior.summarised(forecaster, 2 * forecaster.values.slots * (counts > 0), engine)
+    refuse_rows(data, (counts > MOST_ROWS)[subject], f"this subject has over {MOST_ROWS:,} sampling rows. Thin them.")
+    refuse_rows(data, study.sampled & ~wanted.any(), f"{_NO_LAW} Correct it.", ModelError)
+    slots = 2 * forecaster.values.slots * (counts > 0)
+    results, errors = posterior.summarised(forecaster, slots, forecaster.carryover.engine())
     values = np.full((len(subject), len(_COLUMNS)), np.nan)
     values[wanted] = np.vstack(list(results.values()))
     table = by_record(study.data, {"LLOQ": forecaster.limits} | dict(zip(_COLUMNS, values.T, strict=True)), wanted)
 
-    known = posterior.data.counts
     verdict = (
-        f"Given {known.quantified} quantified and {known.below + known.above} censored samples. The {100 * level:g}% "
-        "intervals take the population's parameters as known."
+        f"Given {data.counts.quantified} quantified and {data.counts.below + data.counts.above} censored samples. The "
+        f"{100 * level:g}% intervals take the population's parameters as known."
     )
-    if (undefined := wanted & study.has_mean & np.isnan(values[:, 1]) & np.isfinite(errors)[subject]).any():
-        verdict += (
-            f" The model gives no finite result, and the forecast is NaN, at {study.data.where(undefined.argmax())}."
-        )
+    undefined = wanted & study.has_mean & np.isnan(values[:, 1]) & np.isfinite(errors)[subject]
+    for rows, problem in (
+        (undefined, "the model gives no finite result, so the forecast is NaN."),
+        (study.sampled & ~wanted, f"{_NO_LAW} Such rows are left out."),
+    ):
+        verdict += f" {data.where(int(rows.argmax()))}: {problem}" if rows.any() else ""
 
     def draw(figure: "Figure") -> None:
         phases = by_record(study.data, timing.phases(study.data), wanted)[["run", "period"]]
-        subject_plots.forecasts(figure, table.join(phases), captions(study.data), level)
+        subject_plots.forecasts(figure, table.join(phases), captions(study.data, wanted), level)
 
     return Result("Forecast", table, verdict + posterior.caution(errors) + caution(fit), draw)

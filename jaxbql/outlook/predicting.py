@@ -1,6 +1,7 @@
 """`predict`: the model's values for the population, or at given effects."""
 
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from jaxbql.modeling.model import Model
 from jaxbql.outlook import timing
 from jaxbql.outlook.binding import data_for, model_of, refuse_taken, vector_of, with_every_subject
 
-Etas = Mapping[str, ArrayLike] | pd.DataFrame
+Etas: TypeAlias = Mapping[str, ArrayLike] | pd.DataFrame
 _MOST_ROWS = 20_000_000
 
 
@@ -101,5 +102,6 @@ def _with_effects(study: Study, x: np.ndarray, eta: Etas) -> tuple[np.ndarray, n
     if not np.isfinite(u).all():
         raise ModelError(f"eta= has a value for ID {ids[~np.isfinite(u).all(1)][0]} that is not finite. Fill it in.")
     unit = np.append(x[: len(study.model.theta)], np.zeros(len(x) - len(study.model.theta)))
-    unit[np.setdiff1d(np.diagonal(study.model.space.root_places(study.occasions)), -1)] = 1
+    sds = study.model.space.root_places(study.occasions).diagonal()
+    unit[sds[sds >= 0]] = 1
     return unit, u

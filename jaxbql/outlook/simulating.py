@@ -109,7 +109,8 @@ def _by_row(study: Study, exposure: Exposure, x: np.ndarray, u: np.ndarray) -> d
             np.arange(*np.searchsorted(subject, [each, each + 1])),
         )
         for key, values in exposure.of(each, rows, predictions[rows]).items():
-            found[key.name][:, own[runs[own] == key.number]] = values[:, None]
+            on_clock = own[runs[own] == key.number]
+            found[key.name][:, on_clock] = values[:, None]
     return found
 
 

@@ -73,7 +73,8 @@ def follows_time(study: Study) -> bool:
 def breaks(data: Data, run: Run, start: float, end: float) -> np.ndarray:
     """The times from `start` to `end`, with both, at which the data start or stop a dose or reset the system."""
     rows = data.rows
-    events = run.rows.start + np.flatnonzero(~np.isin(rows.evid[run.rows], (0, 2)))
+    acting = ~np.isin(rows.evid[run.rows], (0, 2))
+    events = run.rows.start + np.flatnonzero(acting)
     found = [np.array([start, end])]
     for row, length in zip(events, infusion_lengths(rows, events), strict=True):
         starts = rows.time[row] + rows.ii[row] * np.arange(rows.addl[row] + 1)
@@ -111,7 +112,8 @@ def time_after_dose(data: Data) -> np.ndarray:
     event, none = schedule.per_event, np.zeros(len(schedule.event_subject))
     starts = (event.get("end", none) == 0) & (event.get("spare", none) <= 0) & (event["amt"] > 0)
     decides = starts | (event.get("reset", none) > 0)
-    latest = np.append(-1, np.maximum.accumulate(np.where(decides, np.arange(len(none)), -1)))
+    places = np.where(decides, np.arange(len(none)), -1)
+    latest = np.append(-1, np.maximum.accumulate(places))
     first = np.searchsorted(schedule.event_subject, rows.subject)
     own = latest[first + schedule.per_record["passed"]]
     given = np.append(np.where(starts, event["time"], np.nan), np.nan)

@@ -24,7 +24,7 @@ class Captions(NamedTuple):
         return "time after dose" + (f" {unit[0].strip()}" if unit else "")
 
     def value(self, dvid: object) -> str:
-        return self.values.get(dvid, f"DVID {dvid}" if self.values else "prediction")
+        return self.values.get(dvid, f"DVID {dvid}")
 
 
 def number(value: object) -> str:

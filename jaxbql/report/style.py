@@ -77,8 +77,8 @@ def smoother(axes: Axes, x: ArrayLike, y: ArrayLike, *, log: bool = False) -> No
         return
     grid = np.unique(np.quantile(along, np.linspace(0.01, 0.99, 40)))
     offsets = along - grid[:, None]
-    reach = np.maximum(np.median(np.abs(offsets), axis=1, keepdims=True), 0.15 * np.ptp(grid) + 1e-300)
-    weights = np.maximum(1 - np.minimum(np.abs(offsets) / (1.01 * reach), 1) ** 3, 0) ** 3
+    reach = np.median(abs(offsets), axis=1, keepdims=True).clip(min=0.15 * np.ptp(grid) + 1e-300)
+    weights = (1 - (abs(offsets) / (1.01 * reach)).clip(max=1) ** 3) ** 3
     weights /= weights.sum(1, keepdims=True)
     centre = (weights * offsets).sum(1, keepdims=True)
     spread = (weights * (offsets - centre) ** 2).sum(1) + (0.02 * reach[:, 0]) ** 2

@@ -33,8 +33,8 @@ def _by_subject(figure: Figure, table: pd.DataFrame, captions: Captions) -> list
     order = {label: place for place, label in enumerate(table["ID"].unique())}
     groups.sort(key=lambda group: (order[group[0][0]], *group[0][1:]))
     restarts, several = table["run"].max() > 1, table["DVID"].nunique() > 1
-    columns = 4 if restarts or several else 3
-    size = (5.5, 2.8) if len(groups) == 1 else (8.9 / columns - 0.65, 1.4)
+    columns = 2 if len(groups) <= 4 else 4 if restarts or several else 3
+    size = (6.5, 2.8) if len(groups) == 1 else (8.9 / columns - 0.65, 2.4 if columns == 2 else 1.4)
     found = []
     for axes, (key, rows) in zip(panels(figure, len(groups), columns, size, legend=True), groups, strict=True):
         title = f"ID {key[0]}, period {key[2]}" if restarts else f"ID {key[0]}"
@@ -66,9 +66,12 @@ def forecasts(figure: Figure, table: pd.DataFrame, captions: Captions, level: fl
         for _, own in rows.sort_values("TIME", kind="stable").groupby("period"):
             dense = len(own) >= 25
             for prefix, alpha, what in (("DV_", 0.2, "new measurement"), ("", 0.45, "individual prediction")):
-                ends = own["TIME"], own[f"{prefix}lower"], own[f"{prefix}upper"]
-                style = dict(color=BLUE, alpha=alpha, linewidth=0 if dense else 7, label=f"{what}, {100 * level:g}%")
-                (axes.fill_between if dense else axes.vlines)(*ends, zorder=1, **style)  # type: ignore[operator]
+                time, lower, upper = own["TIME"], own[f"{prefix}lower"], own[f"{prefix}upper"]
+                label = f"{what}, {100 * level:g}%"
+                if dense:
+                    axes.fill_between(time, lower, upper, color=BLUE, alpha=alpha, linewidth=0, label=label, zorder=1)
+                else:
+                    axes.vlines(time, lower, upper, color=BLUE, alpha=alpha, linewidth=7, label=label, zorder=1)
             axes.plot(own["TIME"], own["median"], "-" if dense else "_", color=INK, linewidth=1, label="median")
     legend_on_top(figure)
 
@@ -114,8 +117,8 @@ def against_covariates(figure: Figure, pairs: list[tuple[str, str, float, pd.Dat
             axes.plot(rows["draw"].groupby(along).mean(), "D", color=RED, markersize=5, zorder=3, label="mean")
             axes.set_xticks(range(len(levels)), levels)
             along = along + np.resize(np.linspace(-0.2, 0.2, 23), len(along))
-        style = dict(color=BLUE, alpha=0.3, markersize=3, markeredgewidth=0, rasterized=len(rows) > 1000, zorder=1)
-        axes.plot(along, rows["draw"], "o", label="conditional draws", **style)  # type: ignore[arg-type]
+        (dots,) = axes.plot(along, rows["draw"], "o", color=BLUE, markersize=3, label="conditional draws", zorder=1)
+        dots.set(alpha=0.3, markeredgewidth=0, rasterized=len(rows) > 1000)
         axes.axhline(0, color=INK, linewidth=0.8)
         axes.set(title=f"p = {p_value:.2g}" if np.isfinite(p_value) else "not tested", xlabel=covariate, ylabel=effect)
     legend_on_top(figure)

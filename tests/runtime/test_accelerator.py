@@ -132,3 +132,12 @@ def test_correlated_runs_and_arrays_in_this_layout(counts, share):
     frame = pd.DataFrame(dict(ID=[1, 1, 2, 2, 2], TIME=[0, 1, 0, 1, 2], DV=[-1, -1, 0.5, -1, 0], CENS=[1, 1, 0, 1, 0]))
     values = bql.Likelihood(runs, frame).per_subject(runs.init)
     assert np.asarray(values) == pytest.approx([-2.32650368, -7.31612732], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_individuals_and_a_forecast_are_those_of_the_cpu(on_cpu, counts):
+    patient = on_cpu.data.to_frame().query("ID == 1")
+    table = bql.individuals(on_cpu.model, patient, window=(0, 24)).table().set_index("name")
+    assert table["mode"].iloc[:3].to_numpy() == pytest.approx(on_cpu.etas.loc[1], abs=1e-5)
+    assert table["mode"]["Ctrough"] == pytest.approx(bql.predict(on_cpu, times=[24], eta=on_cpu.etas).IPRED[0], 1e-4)
+    assert bql.forecast(on_cpu.model, patient).table()["median"][8] == pytest.approx(table["median"]["Ctrough"], 0.01)
