@@ -137,12 +137,12 @@ def coverage(subjects=4000, lloq=0.33):
         }
 
 
-def screen(studies=200):
+def screen(studies=400):
     """Weight is in the model. Age goes with it, and sex and site do not; none of the three has any effect."""
-    model, generator = bql.examples.oral.with_init(bql.examples.TRUTH), np.random.default_rng(0)
-    for label, subjects, times in (
-        ("30 subjects, 10 samples", 30, None),
-        ("100 subjects, 3 samples", 100, [0, 1, 6, 24]),
+    free, generator = bql.examples.oral.with_init(bql.examples.TRUTH), np.random.default_rng(0)
+    for label, model, subjects, times in (
+        ("30 subjects, 10 samples", free, 30, None),
+        ("100 subjects, 3 samples, residual error known", free.fix(["add", "prop"]), 100, [0, 1, 6, 24]),
     ):
         frame = bql.examples.design(subjects).to_frame()
         frame = frame[frame.TIME.isin(times or frame.TIME)]
