@@ -35,7 +35,12 @@ def test_fit_writes_results_and_does_not_overwrite_them(folder, capsys):
     assert main(command) == 0 and "Converged." in capsys.readouterr().out
     estimates = pd.read_csv("out/estimates.csv", index_col=0).estimate
     assert estimates.to_dict() == pytest.approx(line_fit(line_frame())[0], abs=1e-3)
-    assert pd.read_csv("out/npde.csv").ID[0] == pd.read_csv("out/etas.csv").ID[0] == "'=1+1"
+    assert (
+        pd.read_csv("out/npde.csv").ID[0]
+        == pd.read_csv("out/individuals.csv").ID[0]
+        == pd.read_csv("out/etas.csv").ID[0]
+        == "'=1+1"
+    )
     assert main([*command, "--method", "m2"]) == 2 and "--overwrite" in capsys.readouterr().err
     assert json.loads((folder / "out/fit.json").read_text())["method"] == "m3"
     assert main([*command, "--method", "m2", "--overwrite"]) == 0

@@ -37,7 +37,10 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 def test_notebooks_run(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbclient.execute(nbformat.read(path, 4), cwd=str(tmp_path), timeout=600)
-    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+    drawn = [any("image/png" in each.get("data", {}) for each in cell.get("outputs", [])) for cell in notebook.cells]
+    assert any(drawn) and all(
+        shown for shown, cell in zip(drawn, notebook.cells, strict=True) if ".plot()" in cell.source
+    )
 
 
 def test_the_reference_names_everything_public():

@@ -40,7 +40,7 @@ class FitComparison(Result):
         words = [f"{label} has NOT converged." for label, fit in fits.items() if not fit.converged]
         if len(sound) > 1:
             aic, bic = (min(sound, key=lambda label: getattr(sound[label], which)) for which in ("aic", "bic"))
-            words.insert(0, f"The lowest AIC is that of {aic}, and the lowest BIC that of {bic}.")
+            words.insert(0, f"AIC favours {aic}, and " + ("so does BIC." if bic == aic else f"BIC {bic}."))
         if others := [label for label in fits if label not in alike]:
             words.append(f"Not comparable with {name}, having other records, method or rule: {', '.join(others)}.")
         intervals = pd.concat(tables, names=["method"]).swaplevel().loc[order]

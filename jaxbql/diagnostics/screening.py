@@ -75,7 +75,9 @@ class CovariateScreen(Result):
 
     def _draw_all(self, figure: "Figure") -> None:
         fit, scored = self._fit, self._fit.likelihood.scored
-        u = Posterior(fit, None).draws(-(-_PLOTTED_DRAWS // len(scored)), np.random.default_rng(self._seed), rough=True)
+        u = Posterior(fit, None, fit.method).draws(
+            -(-_PLOTTED_DRAWS // len(scored)), np.random.default_rng(self._seed), rough=True
+        )
         etas, p_values = (
             self._effects.root(fit.x) @ u[scored],
             self._table.set_index(["covariate", "effect"])["p_value"],

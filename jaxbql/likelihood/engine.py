@@ -106,7 +106,7 @@ def build(study: Study, terms: Terms | None, subjects: np.ndarray | None = None,
         if kernels.key is not None:
             kernels = study.kernels.setdefault((kernels, kernels.patient), kernels)
         columns = [each.reshape(len(each), each[0].size) for each in arrays.values()]
-        parts.append(Part(kernels, Table(np.concatenate(columns, axis=1, dtype=float))))
+        parts.append(Part(kernels, Table(np.concatenate(columns, axis=1, dtype=float), kernels.patient)))
     return Engine(parts, part, place, study.keys[subjects], empty.astype(bool))
 
 

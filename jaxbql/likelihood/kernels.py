@@ -83,7 +83,8 @@ class Kernels:
             return _Layout(8, 256, None)
         if not (_is_task(name) or name == "laws"):
             size = self._layout["time"][0] if name in ("parts", "predictions") else self._d
-            return _Layout(1, max(_VALUES_IN_A_CALL // (running.TILE * max(size, 8)), 1), None)
+            rows = max(_VALUES_IN_A_CALL // (running.TILE * max(size, 8)), 1)
+            return _Layout(1, min(rows, 2 * _PATIENT_ROWS) if self.patient else rows, None)
         if self.patient and _is_task(name):
             return _Layout(_PATIENT_ROWS, 2 * _PATIENT_ROWS, None)
         in_cache = min(1 << max((512 // self.slots).bit_length() - 1, 0), 32)

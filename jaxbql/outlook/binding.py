@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def caution(source: Model | Fit) -> str:
 
 
 def data_for(source: Model | Fit, data: Source | Data | None) -> Data:
-    """By default a fit's own. New data take their covariates and logarithms as those did, and lose no role."""
+    """By default a fit's own. New data are read as those were, as far as they have the same columns."""
     if not isinstance(source, Fit):
         if data is None:
             raise DataError(f"{model_of(source).name}() is a model, not a fit, so it has no data. Give them.")
@@ -40,13 +41,12 @@ def data_for(source: Model | Fit, data: Source | Data | None) -> Data:
     if data is None or data is source.data:
         return source.data
     fitted = source.data
-    new = data if isinstance(data, Data) else read_data(data, carry_forward=fitted.carry_forward)
-    for role, header in fitted.roles.items():
-        if header in new.columns and role not in new.roles and not isinstance(data, Data):
-            raise DataError(
-                f"{new.source} has the column {header}, which the fitted data were given as {role}=. Read these in the "
-                f"same way, with read_data(..., {role}={header!r})."
-            )
+    new = read_data(data, carry_forward=fitted.carry_forward and not isinstance(data, Data))
+    unnamed: dict[str, Any] = {
+        role: header for role, header in fitted.roles.items() if header in new.columns and role not in new.roles
+    }
+    if unnamed and not isinstance(data, Data):
+        new = read_data(data, carry_forward=fitted.carry_forward, **unnamed)
     lacks_samples = not np.isin(new.rows.evid, (0, 2)).any()
     new = with_endpoints(new, list(fitted.endpoints)) if new.endpoints or lacks_samples else new
     if new.logged or not fitted.logged:

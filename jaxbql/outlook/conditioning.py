@@ -30,24 +30,22 @@ _VALUES_AT_ONCE, _MOST_VALUES = 2**22, 2**26  # nodes times records, of several 
 
 
 class Posterior:
-    """Under M3 whatever method made the estimates, but with the truncated law after m4-beal."""
+    """By default under M3 whatever method made the estimates, but with the truncated law after m4-beal."""
 
-    def __init__(self, source: Model | Fit, data: Source | Data | None) -> None:
+    def __init__(self, source: Model | Fit, data: Source | Data | None, method: str | None = None) -> None:
         self.x, self.data = vector_of(source), data_for(source, data)
-        self.method = "m4-beal" if isinstance(source, Fit) and source.method == "m4-beal" else "m3"
+        method = method or ("m4-beal" if isinstance(source, Fit) and source.method == "m4-beal" else "m3")
         rows = self.data.rows
         sampled = with_every_subject(self.data, rows.evid == 0)
         like = source.likelihood.study if isinstance(source, Fit) else None
         fitted = like is not None and self.data is like.data
         if isinstance(source, Fit) and fitted and (sampled == (rows.evid == 0)).all():
-            likelihood = source.likelihood.under(self.method)
+            likelihood = source.likelihood.under(method)
             self.study, self.terms, self.engine = likelihood.study, likelihood.terms, likelihood.engine
         else:
             self.study = Study(model_of(source), self.data, sampled, roomy=not fitted, like=like)
             has_values = rows.cens.any() or np.isfinite(rows.dv).any()
-            self.terms = (
-                self.study.terms(self.method) if has_values else record_terms(self.data, "m3", self.study.logged)
-            )
+            self.terms = self.study.terms(method) if has_values else record_terms(self.data, "m3", self.study.logged)
             self.engine = build(self.study, self.terms)
             refuse_correlations(self.study, self.x)
         self._fit = source if isinstance(source, Fit) and self.engine is source.likelihood.engine else None
@@ -89,17 +87,17 @@ class Posterior:
         most = np.clip(2 ** np.log2(_MOST_VALUES / np.maximum(cost, 1)).astype(int), _LEAST_POINTS, _MOST_POINTS)
         while left.any():
             points, placement = np.minimum(points, most), self._placement
-            for size in np.unique(points[left]):
+            missed: weighted.Frames = {}
+            for size in np.unique(points[left]).tolist():
                 own = np.flatnonzero(left & (points == size))
                 for subjects in in_groups(own, size * cost[own]):
-                    part = placement.select(subjects)
-                    samples = weighted.samples((engine or self.engine).run, part, self.x, int(size))
+                    samples = weighted.samples((engine or self.engine).run, placement.select(subjects), self.x, size)
                     found = summarise(subjects, samples if engine else [sample.trimmed() for sample in samples])
-                    for place, (subject, sample) in enumerate(zip(subjects, samples, strict=True)):
-                        results[subject], errors[subject] = found[place]
-                        if errors[subject] > 1 and not engine:
-                            part = weighted.recentred(part, place, sample)
-                    self._placement = self._placement.with_part(subjects, part)
+                    for subject, sample, (summary, error) in zip(subjects, samples, found, strict=True):
+                        results[subject], errors[subject] = summary, error
+                        if error > 1 and not engine:
+                            missed |= weighted.better_frames(placement, subject, sample)
+            self._placement = weighted.with_frames(placement, missed)
             left &= (errors > 1) & (points < most)
             points = points * np.where(errors > 1.5, 4, 2)
         return dict(sorted(results.items())), errors

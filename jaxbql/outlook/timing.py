@@ -85,8 +85,11 @@ def breaks(data: Data, run: Run, start: float, end: float) -> np.ndarray:
 
 def graded(data: Data, run: Run, edges: np.ndarray, steps: int, power: int) -> np.ndarray:
     """(spans, steps + 1): times just inside each span between `edges`, close together after its start."""
-    apart = _APART_BY_SUMS * abs(edges[-1] - data.rows.time[run.rows.start]) + _APART_BY_STORAGE * np.abs(edges).max()
+    origin = data.rows.time[run.rows.start]
+    apart = _APART_BY_SUMS * abs(edges[-1] - origin) + _APART_BY_STORAGE * np.abs(edges).max()
     spans = np.column_stack([edges[:-1] + apart, edges[1:] - apart])
+    if edges[0] <= origin:  # no repeated dose can fall on the first row
+        spans[:1, 0] = edges[0]
     starts, ends = spans[spans[:, 0] < spans[:, 1]].T
     return starts[:, None] + (ends - starts)[:, None] * np.linspace(0, 1, steps + 1) ** power
 

@@ -79,20 +79,30 @@ def samples(run: Callable[..., np.ndarray], placement: Placement, x: np.ndarray,
     return found
 
 
-def recentred(placement: Placement, place: int, sample: Sample) -> Placement:
-    """With the frames of the subject at `place` moved to what its whole `sample` saw, such as a long thin arm."""
-    sites, frame = np.flatnonzero(placement.owner == place), placement.nodes.frame
-    centre, scale = frame.centre.copy(), frame.scale.copy()
+Frames = dict[int, tuple[np.ndarray, np.ndarray]]  # a centre and a scale, by site
+
+
+def better_frames(placement: Placement, place: int, sample: Sample) -> Frames:
+    """For the subject at `place`, on what its whole `sample` saw, such as a long thin arm."""
+    sites, frame = range(*np.searchsorted(placement.owner, [place, place + 1])), placement.nodes.frame
     by_site = zip(sites, np.split(sample.u, len(sites), axis=1), np.split(sample.log_weight, len(sites)), strict=True)
+    found = {}
     for site, u, log_weight in by_site:
         if np.isfinite(log_weight.max()):
             weight = np.exp(log_weight - log_weight.max())
             weight /= weight.sum()
-            trust = 1 / (1 + _LEAST_EFFECTIVE * len(u) * (weight @ weight))
-            offsets = u - (u @ weight)[:, None]
-            covariance = (offsets * weight) @ offsets.T + (1 - trust) * scale[site] @ scale[site].T
-            centre[site] += trust * (u @ weight - centre[site])
-            scale[site] = np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
+            mean, centre, scale = u @ weight, frame.centre[site], frame.scale[site]
+            trust, offsets = 1 / (1 + _LEAST_EFFECTIVE * len(u) * (weight @ weight)), u - mean[:, None]
+            covariance = (offsets * weight) @ offsets.T + (1 - trust) * scale @ scale.T
+            found[site] = centre + trust * (mean - centre), np.linalg.cholesky(covariance[::-1, ::-1])[::-1, ::-1]
+    return found
+
+
+def with_frames(placement: Placement, frames: Frames) -> Placement:
+    frame = placement.nodes.frame
+    centre, scale = frame.centre.copy(), frame.scale.copy()
+    for site, own in frames.items():
+        centre[site], scale[site] = own
     return placement.with_nodes(frame=frame._replace(centre=centre, scale=scale))
 
 

@@ -135,7 +135,9 @@ def _percentiles(axes: Axes, values: pd.DataFrame, records: pd.DataFrame, x: str
         _band(axes, own, x, median=statistic == central)
     for marker, side, open_side in (("v", "upper", "lower"), ("^", "lower", "upper")):
         hidden = values[np.isinf(values[f"observed_{open_side}"])]
-        axes.plot(hidden[x], hidden[f"observed_{side}"], marker, color=INK, markersize=5)
+        if len(hidden):
+            label = "percentile beyond the limit"
+            axes.plot(hidden[x], hidden[f"observed_{side}"], marker, color=INK, markersize=5, label=label)
     axes.vlines(values[x], values["observed_lower"], values["observed_upper"], color=INK)
     seen = records["DV"]
     if (seen > 0).any() and (suits_log(seen) if log is None else log):

@@ -32,11 +32,11 @@ _SETTINGS = {
 def drawing(figure: Figure | None) -> Iterator[Figure]:
     import matplotlib
 
-    with matplotlib.rc_context(_SETTINGS):  # type: ignore[arg-type]
-        if figure is None:
-            from matplotlib import pyplot
+    if figure is None:  # outside the context, which would undo what a notebook's backend sets as it starts
+        from matplotlib import pyplot
 
-            figure = pyplot.figure()
+        figure = pyplot.figure()
+    with matplotlib.rc_context(_SETTINGS):  # type: ignore[arg-type]
         yield figure
 
 
@@ -62,7 +62,7 @@ def legend_on_top(figure: Figure) -> None:
         handles.values(),
         handles.keys(),
         loc="upper center",
-        ncols=len(handles) or 1,
+        ncols=(len(handles) or 1) if len(handles) <= 6 else 4,
         columnspacing=1.0,
         handletextpad=0.4,
     )
@@ -103,6 +103,8 @@ def log_scale(axes: Axes, which: str) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = getattr(axes, f"{which}axis")
     low, high = axis.get_view_interval()
-    axis.set_major_locator(ticker.LogLocator(subs=(1.0,) if high > 300 * low else (1.0, 3.0)))
+    axis.set_major_locator(
+        ticker.LogLocator(subs=(1,) if high > 300 * low else (1, 3) if high > 30 * low else (1, 2, 5))
+    )
     axis.set_major_formatter(ticker.FormatStrFormatter("%g"))
     axis.set_minor_locator(ticker.NullLocator())

@@ -120,5 +120,6 @@ def against_covariates(figure: Figure, pairs: list[tuple[str, str, float, pd.Dat
         (dots,) = axes.plot(along, rows["draw"], "o", color=BLUE, markersize=3, label="conditional draws", zorder=1)
         dots.set(alpha=0.3, markeredgewidth=0, rasterized=len(rows) > 1000)
         axes.axhline(0, color=INK, linewidth=0.8)
+        axes.locator_params(axis="y", nbins=4)
         axes.set(title=f"p = {p_value:.2g}" if np.isfinite(p_value) else "not tested", xlabel=covariate, ylabel=effect)
     legend_on_top(figure)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,11 +20,12 @@ class Table:
     """One float64 row of data a subject. Its pages have a fixed size, so more subjects need no new kernel."""
 
     matrix: AnyArray
+    alone: bool = field(default=False, metadata={"static": True})  # it is one patient's, with kernels of its own
 
     @property
     def page_size(self) -> int:
         values, most_rows = (2**17, 2**10) if on_cpu() else (2**21, 2**15)
-        return int(np.clip(values // self.matrix.shape[1], 16, most_rows))
+        return 1 if self.alone else min(max(values // self.matrix.shape[1], 16), most_rows)
 
     @cached_property
     def _pages(self) -> dict[Hashable, AnyArray]:

@@ -76,6 +76,6 @@ def test_fits_side_by_side():
     )
     assert np.isnan(table.loc["change in -2LL", "omit"]) and table.loc["estimated"].tolist() == [3, 4, 4]
     assert table.loc["slope"].tolist() == [fit.params["slope"] for fit in fits.values()]
-    assert "0 (fixed)" in str(result) and "AIC is that of full" in result.verdict and "rule: omit" in result.verdict
+    assert "0 (fixed)" in str(result) and "AIC favours full" in result.verdict and "rule: omit" in result.verdict
     assert list(bql.compare_fits(list(fits.values())).table()) == ["1: line", "2: line", "3: line"]
     assert len(result.plot().axes) == 4

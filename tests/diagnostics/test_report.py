@@ -66,7 +66,13 @@ def test_curves_follow_the_doses_and_break_at_a_reset():
     profiles, k = bql.individual_profiles(fit), 0.1 * np.exp(fit.etas.k[1])
     curves = profiles.curves
     since = curves.TIME.to_numpy()[:, None] - np.where(curves[["period"]] == 1, [0, 12, 24], [33, 99, 99])
-    assert curves.IPRED.to_numpy() == pytest.approx((np.exp(-k * since) * (since > 0)).sum(1)) and len(curves) > 150
+    assert curves.IPRED.to_numpy() == pytest.approx((np.exp(-k * since) * (since >= 0)).sum(1)) and len(curves) > 150
     drawn = [each.get_xdata() for each in profiles.plot(Figure()).axes[0].lines if each.get_label() == "individual"]
     assert np.array([[min(x), max(x)] for x in drawn]) == pytest.approx(np.array([[0, 33], [33, 40]]), abs=1e-5)
     assert bql.vpc(fit, x="TAD").table().TAD.unique().tolist() == [6, 7]
+
+
+def test_a_report_is_written_when_the_bql_records_cannot_be_conditioned_on(tmp_path):
+    frame = line_frame(20).assign(MDV=lambda rows: rows.CENS, SEX=lambda rows: rows.ID % 2)
+    page = bql.fit(line, frame, "m4-omit").report(tmp_path / "report.html").read_text("utf-8")
+    assert "Covariate screen" in page and "mdv_bql" in page

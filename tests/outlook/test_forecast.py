@@ -42,8 +42,8 @@ def test_against_a_dense_grid_with_the_limit_from_each_source():
 
 def test_a_column_that_the_fit_was_told_of_is_not_passed_over():
     fit = bql.fit(line.fix(LINE), bql.read_data(line_frame().rename(columns={"DV": "CP"}), dv="CP"))
-    with pytest.raises(bql.DataError, match="dv='CP'"):
-        bql.forecast(fit, ROWS.rename(columns={"DV": "CP"}).drop(columns="CENS"))
+    plain = ROWS.drop(columns="CENS")
+    assert bql.forecast(fit, plain.rename(columns={"DV": "CP"})).table().equals(bql.forecast(fit, plain).table())
 
 
 @pytest.mark.slow
