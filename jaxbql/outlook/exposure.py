@@ -55,9 +55,8 @@ class Exposure:
                 spans.append((run, counts[run.subject], timing.breaks(data, run, first, end)))
         if not spans:
             raise ModelError(f"window= ends at {end:g}, before any subject's first row. Give it in the data's times.")
-        most = len(channels) * int(
-            np.bincount([run.subject for run, *_ in spans], [len(e) - 1 for *_, e in spans]).max()
-        )
+        pieces = np.bincount([run.subject for run, *_ in spans], [len(edges) - 1 for *_, edges in spans])
+        most = len(channels) * int(pieces.max())  # between doses, for one subject
         if most * (_LEAST_STEPS + 1) > MOST_ROWS:
             raise ModelError(f"window= holds over {MOST_ROWS // (_LEAST_STEPS + 1)} doses and endpoints. Shorten it.")
 

@@ -69,14 +69,10 @@ class Individuals(Result):
             f"parameters. The numerical error is about {100 * self._tolerance:g}% of an SD or less."
         )
         verdict += self._posterior.caution(errors) + (self._exposure.caution if self._exposure else "")
-        if undefined := list(
-            table["name"][table["median"].isna() & np.isfinite(errors)[self._subjects(table)]].unique()
-        ):
+        integrated = table["ID"].isin(study.data.ids[np.isfinite(errors)])
+        if undefined := table["name"][integrated & table["median"].isna()].unique().tolist():
             verdict += f" The model gives no finite {', '.join(undefined[:5])} for some subjects, which are NaN."
         super().__init__("Individual effects and outputs", table, verdict + caution(source), self._draw_all)
-
-    def _subjects(self, table: pd.DataFrame) -> np.ndarray:
-        return pd.Index(self._posterior.data.ids).get_indexer(table["ID"])
 
     def _label(self, key: Key) -> str:
         return f"{key.name}[{key.number}]" if key.name in self._numbered else key.name
@@ -92,9 +88,10 @@ class Individuals(Result):
             for subject, own, outputs in zip(subjects, found, self._outputs("outputs", subjects, nodes), strict=True):
                 slots, rows = self._outputs.records(subject)
                 for name, values in zip(study.snapshot.named, outputs, strict=True):
-                    own |= (
-                        _where_it_changes(name, values[slots], time[rows]) if values.ndim > 1 else {Key(name): values}
-                    )
+                    if values.ndim > 1:
+                        own |= _where_it_changes(name, values[slots], time[rows])
+                    else:
+                        own[Key(name)] = values
         if self._exposure:
             found = [own | more for own, more in zip(found, self._exposure.at_nodes(subjects, nodes), strict=True)]
         return found
@@ -118,11 +115,9 @@ class Individuals(Result):
 
     def draws(self, n: int = 100, seed: int | None = 0) -> pd.DataFrame:
         """`n` rows for each subject, drawn from its conditional distribution, with a column for each quantity."""
-        ids = self._posterior.data.ids
-        if not isinstance(n, int | np.integer) or not 1 <= n <= min(_MOST_DRAWS, _MOST_DRAWN // len(ids)):
-            raise ModelError(
-                f"n is {n!r}. Give a whole number from 1 to {min(_MOST_DRAWS, _MOST_DRAWN // len(ids)):,}."
-            )
+        most = min(_MOST_DRAWS, _MOST_DRAWN // self._posterior.data.n_subjects)
+        if not isinstance(n, int | np.integer) or not 1 <= n <= most:
+            raise ModelError(f"n is {n!r}. Give a whole number from 1 to {most:,}.")
         return self._table_at(self._posterior.draws(n, np.random.default_rng(seed)))
 
     def _table_at(self, u: np.ndarray) -> pd.DataFrame:

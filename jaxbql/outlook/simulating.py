@@ -48,9 +48,9 @@ class Simulations(Result, Sequence[Data]):
         self.params = pd.DataFrame(natural, columns=list(study.model.parameters)).rename_axis("replicate")
         x, u = study.model.space.for_kernel(natural), new_effects(study, generator, count)
         exposure = None if window is None else Exposure(study, np.median(x, axis=0), window)
-        refuse_taken(
-            study, ("replicate", *by_record(study.data, {}), "IPRED", *getattr(exposure, "names", ())), "simulate"
-        )
+        records = by_record(study.data, {"row": np.arange(len(study.endpoint))})
+        rows = records.pop("row").to_numpy()
+        refuse_taken(study, ("replicate", *records, "IPRED", *(exposure.names if exposure else ())), "simulate")
         size = _VALUES_AT_ONCE // len((exposure.study if exposure else study).endpoint)
         size = 1 if study.series and np.ptp(x, axis=0).any() else max(size, 1)
         parts = []
@@ -63,8 +63,6 @@ class Simulations(Result, Sequence[Data]):
         columns["CENS"] = np.where(self._values < lloq, 1, -(self._values > uloq).astype(int))
         columns["DV"] = np.clip(self._values, lloq, uloq)
 
-        records = by_record(study.data, {"row": np.arange(len(lloq))})
-        rows = records.pop("row").to_numpy()
         table = records.iloc[np.tile(np.arange(len(rows)), count)].reset_index(drop=True)
         table.insert(0, "replicate", np.arange(count).repeat(len(rows)))
         for name, values in columns.items():
@@ -86,9 +84,8 @@ class Simulations(Result, Sequence[Data]):
     def summary(self) -> pd.DataFrame:
         """The individual predictions' percentiles at each time, and the share of the values that is BQL."""
         table = self._table.assign(bql=self._table["CENS"] == 1)
-        bins = (
-            by_record(self._study.data, {}).groupby("DVID")["TIME"].transform(lambda time: time_bins(time.to_numpy()))
-        )
+        times = table[table["replicate"] == 0].groupby("DVID")["TIME"]
+        bins = times.transform(lambda time: time_bins(time.to_numpy()))
         groups = table.groupby([table["DVID"], np.tile(bins, len(self))])
         columns = {f"p{level}": groups["IPRED"].quantile(level / 100) for level in (5, 50, 95)}
         summary = pd.DataFrame({"TIME": groups["TIME"].median(), **columns, "BQL fraction": groups["bql"].mean()})
