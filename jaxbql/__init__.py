@@ -27,6 +27,7 @@ from jaxbql.modeling.laws import Joint, LogNormal, Normal, StudentT
 from jaxbql.modeling.model import Model, model
 from jaxbql.modeling.parameters import Block, Diagonal, Positive, Real
 from jaxbql.modeling.subject import baseline
+from jaxbql.nonmem.run import Run, read_nonmem
 from jaxbql.outlook.forecasting import forecast
 from jaxbql.outlook.individual import individuals
 from jaxbql.outlook.predicting import predict
@@ -59,6 +60,7 @@ __all__ = [
     "Positive",
     "QuasiMonteCarlo",
     "Real",
+    "Run",
     "Serial",
     "StudentT",
     "autocorrelation",
@@ -85,6 +87,7 @@ __all__ = [
     "predict",
     "profile",
     "read_data",
+    "read_nonmem",
     "residuals",
     "score_test",
     "screen_covariates",

@@ -39,8 +39,8 @@ def dosing(columns: Columns, dose: np.ndarray) -> dict[str, np.ndarray]:
     addl = columns.whole("addl", 0, MAX_ADDL, "For a regimen that has run for ever, use SS = 1.", dose)
     columns.refuse(
         columns.numbers("cmt", 0) < 0,
-        "{cmt}, which in NONMEM switches a compartment off and empties it. That is not supported: for urine, give "
-        "the amount excreted since the first dose as DV, with a positive CMT, and remove the rows that only switch.",
+        "{cmt}, which in NONMEM switches a compartment off and empties it. Make CMT positive, flag those rows in "
+        "another column, and give that to pk.ode as empty=. read_nonmem does so for a control stream.",
     )
     cmt = columns.whole("cmt", 0, MAX_CODE, "Compartments are numbered from 1.")
     if "cmt" not in columns and spelling(columns.name("dvid")) == "CMT":

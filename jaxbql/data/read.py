@@ -30,7 +30,7 @@ _CHOICES = {
 
 
 def read_data(
-    source: sources.Source | Data,
+    source: sources.Source | sources.Table | Data,
     *,
     id: Column = None,
     time: Column = None,

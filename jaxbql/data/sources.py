@@ -36,7 +36,7 @@ class Table(NamedTuple):
 
 
 def load(
-    source: Source,
+    source: Source | Table,
     named: Collection[str],
     ids: Collection[str],
     encoding: str,
@@ -45,6 +45,8 @@ def load(
     comment: str | None,
 ) -> Table:
     """Read `source`. `named` are headers that the user expects; those spelled as in `ids` are read as text."""
+    if isinstance(source, Table):
+        return source
     if isinstance(source, pd.DataFrame):
         numbered = source.index.dtype.kind in "iu" and source.index.is_unique
         # An index that has a name, as after set_index("ID"), is data.

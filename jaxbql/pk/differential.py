@@ -34,6 +34,7 @@ def ode(
     f: PerDose = None,
     rate: PerDose = None,
     duration: PerDose = None,
+    empty: Mapping[int, ArrayLike] | None = None,
     breaks: ArrayLike | Sequence[ArrayLike] | None = None,
     stiff: bool = False,
     rtol: float = 1e-6,
@@ -44,7 +45,8 @@ def ode(
 
     `init` names the states, numbers the compartments from 1, and holds the amounts on the subject's first row and
     after a reset. `rates` returns a dict with the same keys. `lag`, `f`, `rate` and `duration` are as in
-    `one_compartment`. `stiff` selects an implicit method. `atol` defaults to rtol / 10,000 of each state's peak so
+    `one_compartment`. `empty={cmt: flag}` empties a compartment just after each row whose flag is not 0, as a urine
+    collection does. `stiff` selects an implicit method. `atol` defaults to rtol / 10,000 of each state's peak so
     far. An interval between records that needs more than `max_steps` gives NaN from there on.
 
     The solver finds the jumps, kinks and pulses in `rates` as a function of `t`, and stops at each. It also stops at
@@ -59,6 +61,7 @@ def ode(
     amounts = tuple(parameter(subject, f"The initial amount of {name}", init[name]) for name in names)
     features, *arrays = subject._dosing()
     modifiers = read_modifiers(subject, features, names, lag=lag, f=f, rate=rate, duration=duration)
+    emptied = _emptied(subject, names, {} if empty is None else empty)
     traced, captured = trace_rates(rates, subject, names, breaks)
     if features.superposed and not all(traced.linear):
         raise ModelError(
@@ -68,10 +71,10 @@ def ode(
     subject._usage.switches |= traced.timed or traced.compares_states
     subject._usage.stiff |= options.stiff
     subject._usage.thresholds |= traced.compares_states
-    empty = [not isinstance(x, jax.core.Tracer) and not np.any(x) for x in init.values()]
-    traced = traced.with_drains(empty)
+    at_zero = [not isinstance(x, jax.core.Tracer) and not np.any(x) for x in init.values()]
+    traced = traced.with_drains(at_zero)
     if not features.routes:
-        subject._usage.needs_doses |= any(traced.stay_empty(empty))
+        subject._usage.needs_doses |= any(traced.stay_empty(at_zero))
     varying = traced.varying or any(x.ndim for x in jax.tree.leaves((amounts, modifiers)))
 
     def solve(_: Tree, *args: Tree) -> Vector:
@@ -81,14 +84,21 @@ def ode(
 
     # Kernel caches do not look inside the call. They see its name, and the equations that make this unused operand.
     solve.__name__ = "_".join(map(str, ("jaxbql_ode", len(names), *options, *traced.drains))) + describe(modifiers)
+    solve.__name__ += "".join(f"_empty{cmt}" for cmt in emptied)
     witness = jax.core.eval_jaxpr(traced.jaxpr, captured, *jaxbql_any_point(subject.time, 1 + len(names)))
-    fixed = lax.stop_gradient((witness, arrays, subject.time))
+    fixed = lax.stop_gradient((witness, arrays, subject.time, emptied))
     solved = zip(names, jax.jit(solve)(*fixed, captured, amounts, modifiers), strict=True)
     return States(
         # A state that starts at an estimated value may be zero and still have a derivative.
         {name: y if isinstance(init[name], Array) else without_zero_slopes(y) for name, y in solved},
         lambda name: subject._usage.compartments.update({names.index(name) + 1: name}),
     )
+
+
+def _emptied(subject: Subject, names: list[str], flags: Mapping[int, ArrayLike]) -> ByCompartment:
+    if not isinstance(flags, Mapping) or not all(cmt in range(1, len(names) + 1) for cmt in flags):
+        raise ModelError(f"empty= takes {{cmt: flag}}, with compartments from 1 to {len(names)}, not {flags!r:.60}.")
+    return {cmt: parameter(subject, "empty", flags[cmt] + 0 * subject.time) for cmt in sorted(flags)}
 
 
 @partial(jax.jit, static_argnums=1)
@@ -104,6 +114,7 @@ def _solve(
     varying: bool,
     arrays: list,
     time: Array,
+    emptied: ByCompartment,
     captured: list[Array],
     init: Vector,
     modifiers: Modifiers,
@@ -118,7 +129,8 @@ def _solve(
         return _Equations(rates, options, varying, (values, row), init)
 
     by_row = jnp.arange(len(time)), entries, tuple(jnp.broadcast_to(x, time.shape) for x in init)
-    return tuple(product(x, validity) for x in row_by_row(system_of, by_row, knots, dosing, time).amounts)
+    solved = row_by_row(system_of, by_row, knots, dosing, time, emptied)
+    return tuple(product(x, validity) for x in solved.amounts)
 
 
 class _Equations(NamedTuple):
@@ -133,6 +145,10 @@ class _Equations(NamedTuple):
 
     def add(self, state: Progress, bolus: ByCompartment) -> Progress:
         return state._replace(amounts=_plus(state.amounts, bolus))
+
+    def empty(self, state: Progress, flags: ByCompartment) -> Progress:
+        amounts = (jnp.where(flags.get(cmt, 0) != 0, 0.0, y) for cmt, y in enumerate(state.amounts, 1))
+        return state._replace(amounts=tuple(amounts))
 
     def advance(self, state: Progress, inflow: ByCompartment, time: Array, length: Array) -> Progress:
         return self._call(_advance, state, inflow, time, length)

@@ -81,11 +81,19 @@ def from_last_knot(
     return system.advance(last.state, last.inflow, last.time, length), begun
 
 
-def row_by_row(system_of: Callable[[Row], System], by_row: Tree, knots: Knots, dosing: Dosing, time: Array) -> State:
+def row_by_row(
+    system_of: Callable[[Row], System],
+    by_row: Tree,
+    knots: Knots,
+    dosing: Dosing,
+    time: Array,
+    emptied: ByCompartment | None = None,
+) -> State:
     """The state at each record, by one pass over knots and records together.
 
     `by_row` is a tree of (records,) arrays, and `system_of` makes a system from one row of it. An interval takes the
-    row at its end, or with `carry_forward` the row at its start.
+    row at its end, or with `carry_forward` the row at its start. `emptied` flags the rows after which a compartment is
+    emptied, for a system that has the method `empty`.
     """
     events, records, clock = len(knots.time), len(time), dosing.per_record["clock"]
     merged = jax.tree.map(lambda x: jnp.pad(x, (0, records)), knots)._replace(
@@ -100,7 +108,8 @@ def row_by_row(system_of: Callable[[Row], System], by_row: Tree, knots: Knots, d
     own = _take(by_row, row)
     during = _take(by_row, jnp.maximum(row - 1, 0)) if dosing.features.carry_forward else own
     start = _begin(system_of(_take(by_row, 0)), knots, dosing.per_record["origin"][0])
-    return _take(_scan(system_of, start, merged, (during, own), dosing).state, jnp.argsort(order)[events:])
+    flags = jax.tree.map(lambda flag: jnp.where(is_record, flag[row], 0.0), emptied)
+    return _take(_scan(system_of, start, merged, (during, own), dosing, flags).state, jnp.argsort(order)[events:])
 
 
 def without_zero_slopes(amount: Array) -> Array:
@@ -112,22 +121,29 @@ def without_zero_slopes(amount: Array) -> Array:
 
 
 def _scan(
-    system_of: Callable[[Row], System], start: Moment, knots: Knots, rows: tuple[Row, Row], dosing: Dosing
+    system_of: Callable[[Row], System],
+    start: Moment,
+    knots: Knots,
+    rows: tuple[Row, Row],
+    dosing: Dosing,
+    emptied: ByCompartment | None = None,
 ) -> Moment:
     def settle(item: Tree) -> State:
         knot, own = item
         return _floats(system_of(own).settle(knot.cycle, knot.time, knot.steady))
 
-    def step(moment: Moment, item: tuple[Knots, tuple[Row, Row], State]) -> tuple[Moment, Moment]:
-        knot, (during, own), steady = item
+    def step(moment: Moment, item: tuple[Knots, tuple[Row, Row], State, Tree]) -> tuple[Moment, Moment]:
+        knot, (during, own), steady, flags = item
         moment = _floats(_apply(system_of(own), _reach(system_of(during), moment, knot), knot, steady))
+        if flags:
+            return moment._replace(state=system_of(own).empty(moment.state, flags)), moment  # type: ignore[attr-defined]
         return moment, moment
 
     steady = None
     if knots.steady is not None:  # a steady state costs several steps, so it is solved only where one may be wanted
         some = _take((knots, rows[1]), jnp.argsort(~knots.steady)[: dosing.features.steady])
         steady = _take(lax.map(settle, some), jnp.maximum(jnp.cumsum(knots.steady) - 1, 0))
-    return lax.scan(step, _floats(start), (knots._replace(cycle=()), rows, steady))[1]
+    return lax.scan(step, _floats(start), (knots._replace(cycle=()), rows, steady, emptied))[1]
 
 
 def _begin(system: System, knots: Knots, time: Array) -> Moment:

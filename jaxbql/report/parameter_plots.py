@@ -106,3 +106,15 @@ def correlations(figure: Figure, table: pd.DataFrame) -> None:
         axes.axhline(0, color=INK, linewidth=0.8)
         axes.set(title=f"DVID {dvid}" if len(groups) > 1 else "", xticks=rows["lag"].tolist())
         axes.set(xlabel="records apart (grey: 95% band)", ylabel="correlation of NPDE")
+
+
+def agreement(figure: Figure, shares: pd.Series, pairs: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
+    """Differences as shares of what is allowed, then each named quantity's values here against NONMEM's."""
+    first, *others = panels(figure, 1 + len(pairs), 3, (2.4, 2.2), left=room_for(shares.index))
+    _bars(first, shares, np.where(shares <= 1, BLUE, RED))
+    first.axvline(1, color=GREY, linestyle="--", linewidth=0.8)
+    first.set(xlabel="difference over what is allowed", xlim=(0, None))
+    for axes, (name, (theirs, ours)) in zip(others, pairs.items(), strict=True):
+        axes.axline((theirs[0], theirs[0]), slope=1, color=GREY, linewidth=0.8)
+        axes.scatter(theirs, ours, s=6, color=BLUE, rasterized=True)
+        axes.set(title=name, xlabel="NONMEM", ylabel="jaxbql")
