@@ -6,7 +6,7 @@ import pandas as pd
 from jaxbql.data import cells, names, placeholders
 from jaxbql.data.columns import Columns
 
-_BELOW = ("BLQ", "BQL", "BLOQ", "BLLOQ", "<LLOQ", "<LOQ", "<LLQ", "<BLQ", "<BQL")
+BELOW = ("BLQ", "BQL", "BLOQ", "BLLOQ", "<LLOQ", "<LOQ", "<LLQ", "<BLQ", "<BQL")
 _ABOVE = ("ALQ", "AQL", "ALOQ", "AULOQ", ">ULOQ", ">ULQ")
 _SAME_LIMIT = 1e-9  # two limits within this share of each other differ only by rounding
 
@@ -25,18 +25,21 @@ def _words(column: pd.Series) -> tuple[np.ndarray, pd.Series]:
     return codes, texts.str.upper().str.replace(r"^([<>])=?\s*", r"\1", regex=True)
 
 
-def _values(columns: Columns, checked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """DV's number, as in 2.5 or <0.1, and its side: 1 for <0.1 or BLQ, -1 for >500, else 0."""
-    raw = columns.raw("dv")
+def written_values(raw: pd.Series) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """DV's number, as in 2.5 or <0.1; its side: 1 for <0.1 or BLQ, -1 for >500, else 0; and which cells are junk."""
     dv, text = cells.parse(raw)
-    side = np.zeros(columns.size, np.int64)
+    side = np.zeros(len(raw), np.int64)
     if text.any():
         codes, words = _words(raw[text])
         limit = cells.parse(words.str[1:].where(words.str[0].isin(["<", ">"])))[0]
-        below = words.isin(_BELOW) | (words.str.startswith("<") & np.isfinite(limit))
+        below = words.isin(BELOW) | (words.str.startswith("<") & np.isfinite(limit))
         above = words.isin(_ABOVE) | (words.str.startswith(">") & np.isfinite(limit))
         dv[text], side[text] = limit[codes], (below.to_numpy(int) - above.to_numpy(int))[codes]
-    junk = (text & (side == 0)) | np.isinf(dv)
+    return dv, side, (text & (side == 0)) | np.isinf(dv)
+
+
+def _values(columns: Columns, checked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    dv, side, junk = written_values(columns.raw("dv"))
     columns.refuse_cells(junk & checked, "dv", "Write a number, <limit, >limit or BLQ, or . to skip the row.")
     return np.where(junk, np.nan, dv), side
 
@@ -45,11 +48,11 @@ def flags(columns: Columns, role: str, observed: np.ndarray) -> np.ndarray:
     """The flag for "blq" or "alq" as 1, 0 or NaN, from both of CDISC's columns for it where there are two."""
     if role not in columns:
         return np.full(columns.size, np.nan)
-    side, words = ("below", _BELOW) if role == "blq" else ("above", _ABOVE)
+    side, words = ("below", BELOW) if role == "blq" else ("above", _ABOVE)
     columns.refuse_broken(role, observed)
-    flag = _flag(columns.raw(role), words)
+    flag = flag_values(columns.raw(role), words)
     if twin := columns.spare(names.TWINS.get(names.spelling(columns.name(role)))):
-        other = _flag(columns.table.frame[twin], words)
+        other = flag_values(columns.table.frame[twin], words)
         differ = observed & ~np.isnan(flag) & ~np.isnan(other) & (flag != other)
         columns.refuse(
             differ, f"{{{role}}} but {twin} is {{other}}. Make them agree, or choose with {role}=.", other=other
@@ -61,7 +64,7 @@ def flags(columns: Columns, role: str, observed: np.ndarray) -> np.ndarray:
     return flag
 
 
-def _flag(column: pd.Series, raised: tuple[str, ...]) -> np.ndarray:
+def flag_values(column: pd.Series, raised: tuple[str, ...]) -> np.ndarray:
     flag, text = cells.parse(column)
     if text.any():
         codes, words = _words(column[text])

@@ -69,6 +69,8 @@ def as_plain_text(fit: "Fit") -> str:
     return "\n".join([f"Fit of {fit.model.name}", *lines, "", table, "", fit.verdict])
 
 
-def as_page(fit: "Fit", sections: dict[str, Result | str]) -> bytes:
+def as_page(fit: "Fit", sections: dict[str, Result | str], warning: str = "") -> bytes:
+    """A `warning` stands before the fit's own verdict."""
     title = f"Fit of {fit.model.name} to {fit.data.source}"
-    return page.render(title, facts(fit), _table(fit), fit.verdict, fit.converged, sections)
+    verdict = f"{warning} The fit: {fit.verdict}" if warning else fit.verdict
+    return page.render(title, facts(fit), _table(fit), verdict, fit.converged and not warning, sections)

@@ -16,7 +16,7 @@ from jaxbql.modeling.laws import Normal
 from jaxbql.modeling.model import Model
 from jaxbql.modeling.subject import Subject
 from jaxbql.quadrature.modes import Peak
-from jaxbql.quadrature.placement import CLOSELY, follow
+from jaxbql.quadrature.placement import CLOSELY, ROUGHLY, explore, follow
 from jaxbql.quadrature.refinement import unplaced
 
 _STEP, _NOISY_STEP = 1e-5, 1e-4  # of the differences by a random effect, in its SDs
@@ -32,10 +32,14 @@ def without_interaction(model: Model, censored: bool) -> Model:
 
         def held(law: Any, other: Any) -> Any:
             if isinstance(law := copy(law), Normal):
-                law.variance = jnp.where(subject.CENS != 0, law.variance, other.variance) if censored else other.variance
+                law.variance = (
+                    jnp.where(subject.CENS != 0, law.variance, other.variance) if censored else other.variance
+                )
             return law
 
-        return {key: held(laws[key], typical[key]) for key in laws} if isinstance(laws, Mapping) else held(laws, typical)
+        return (
+            {key: held(laws[key], typical[key]) for key in laws} if isinstance(laws, Mapping) else held(laws, typical)
+        )
 
     function.__name__ = model.name
     return replace(model, function=function)
@@ -46,6 +50,33 @@ def modes_from(likelihood: Likelihood, x: np.ndarray, start: np.ndarray) -> Peak
     placement = unplaced(likelihood.engine, np.arange(len(start)), x)
     frame = placement.nodes.frame._replace(centre=start)
     return follow(likelihood.engine, placement.subjects, placement.live, frame.anchor, frame, CLOSELY)
+
+
+def further_starts(likelihood: Likelihood, x: np.ndarray) -> list[np.ndarray]:
+    """Arrays (n, d) that between them hold every mode that a wide search finds."""
+    start = unplaced(likelihood.engine, np.arange(likelihood.data.n_subjects), x)
+    found = explore(likelihood.engine, start, start.nodes.frame.anchor, ROUGHLY)
+    rank, starts = np.arange(len(found.owner)) - np.searchsorted(found.owner, found.owner), []
+    for k in range(rank.max() + 1):
+        starts.append(np.zeros_like(found.centres))
+        starts[-1][found.owner[rank == k]] = found.nodes.frame.centre[rank == k]
+    return starts
+
+
+def constants(likelihood: Likelihood) -> np.ndarray:
+    """What NONMEM's objective leaves out of each subject's -2 log likelihood."""
+    data = likelihood.data
+    measured = ~np.isnan(data.rows.dv) & likelihood.study.scaled
+    return np.bincount(data.rows.subject, measured) * np.log(2 * np.pi)
+
+
+def objective(method: str, likelihood: Likelihood, x: np.ndarray, peak: Peak) -> np.ndarray:
+    """Each subject's. NONMEM takes censored records and other likelihoods only under Laplace's approximation."""
+    rows = likelihood.data.rows
+    normal = not rows.cens.any() and likelihood.study.scaled[rows.evid == 0].all()
+    if method == "Laplace" or not normal:
+        return -2 * peak.log_mass - constants(likelihood)
+    return linearised(likelihood, x, np.zeros_like(peak.centre) if method == "FO" else peak.centre)
 
 
 def linearised(likelihood: Likelihood, x: np.ndarray, u: np.ndarray) -> np.ndarray:
@@ -69,7 +100,9 @@ def linearised(likelihood: Likelihood, x: np.ndarray, u: np.ndarray) -> np.ndarr
         np.add.at(sums, rows.subject[used], terms)
         return sums
 
-    information = np.eye(d) + by_subject(slopes[:, :, None] * slopes[:, None] + growth[:, :, None] * growth[:, None] / 2)
+    information = np.eye(d) + by_subject(
+        slopes[:, :, None] * slopes[:, None] + growth[:, :, None] * growth[:, None] / 2
+    )
     objective = by_subject(log_variance[0] + residual**2) + (u**2).sum(1) + np.linalg.slogdet(information)[1]
     if u.any():
         return objective

@@ -1,6 +1,7 @@
 """`Run.check`: the converted model and data against what NONMEM itself reported."""
 
 import math
+from itertools import combinations
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxbql.nonmem.datafile import as_numbers
 from jaxbql.nonmem.estimation import Estimation
 from jaxbql.nonmem.results import Results, rounding
 from jaxbql.nonmem.translation import Translation
+from jaxbql.quadrature.modes import Peak
 from jaxbql.report import parameter_plots
 from jaxbql.report.result import Result
 
@@ -28,6 +30,8 @@ _MODES = 0.05  # of each random effect's SD
 _OWN_DIGITS = 6  # of our solver
 _SAMPLING = 4  # SDs of a sampled objective over its last iterations
 _LAST_ITERATIONS = 10
+_FLAT, _FEW = 3.0, 0.1  # a posterior SD, in prior SDs; and the most subjects that may be set aside, as a share
+_MOST_CHOICES, _BY_NO_CHANCE = 50, 0.005  # so few tries, and so close a match, that it is hardly luck
 
 
 class _Row(NamedTuple):
@@ -62,11 +66,16 @@ class Check(Result):
         self._likelihood, self._x = Likelihood(model, data), kernel_vector(model, None)
         solved = self._likelihood.study.snapshot.noisy and any(role == "change" for role, _ in translation.roots)
         self._solver_error = 10.0 ** -min(getattr(compartments, "digits", None) or _OWN_DIGITS, _OWN_DIGITS) * solved
+        self._explanation = ""
         compared = self._predictions() if results.estimates else []
-        self.ofv, modes = self._objective(estimation)
-        compared += modes
-        if results.ofv is not None and results.estimates and estimation.comparable and self.ofv is not None:
-            compared.append(_Row(f"objective ({self.method})", results.ofv, self.ofv, self._allowance()))
+        if self.method in ("FO", "FOCE", "FOCEI", "Laplace"):
+            compared += self._at_modes(estimation)
+        else:
+            params = model.init
+            self.ofv = (
+                -2 * float(self._likelihood.near(params)(params)) - approximations.constants(self._likelihood).sum()
+            )
+            compared += self._objective(estimation)
 
         rows += compared
         self.passed = bool(compared) and all(row.agrees for row in rows)
@@ -105,13 +114,14 @@ class Check(Result):
         line = data.frame.index[data.rows.position[measured][worst]]
         return [_Row(f"PRED (worst of {len(ours):,}: line {line})", theirs[worst], ours[worst], allowed[worst])]
 
-    def _objective(self, estimation: Estimation) -> tuple[float | None, list[_Row]]:
-        likelihood, x, study = self._likelihood, self._x, self._likelihood.study
-        constant = int((~np.isnan(self._data.rows.dv) & study.scaled).sum()) * math.log(2 * math.pi)
-        if self.method not in ("FO", "FOCE", "FOCEI", "Laplace"):
-            params = likelihood.model.init
-            return -2 * float(likelihood.near(params)(params)) - constant, []
+    def _objective(self, estimation: Estimation) -> list[_Row]:
+        if self._results.ofv is None or self._results.estimates is None or not estimation.comparable:
+            return []
+        return [_Row(f"objective ({self.method})", self._results.ofv, self.ofv, self._allowance())]
 
+    def _at_modes(self, estimation: Estimation) -> list[_Row]:
+        """Sets `ofv`. The search for each mode starts at NONMEM's, or at zero as NONMEM's own does."""
+        likelihood, x, study = self._likelihood, self._x, self._likelihood.study
         effects = Effects(study)
         root, theirs = effects.root(x), self._their_modes(effects) if estimation.at_modes else None
         start = np.zeros((self._data.n_subjects, max(study.effects, 1)))
@@ -126,12 +136,46 @@ class Check(Result):
             name = f"modes (worst: {effects.labels[effect]} of ID {self._data.ids[subject]})"
             rows.append(_Row(name, theirs[subject, effect], ours[subject, effect], _MODES * sd[subject, effect]))
 
-        if self.method == "Laplace" or not study.effects:
-            return -2 * float(peak.log_mass.sum()) - constant, rows
-        if self._data.rows.cens.any() or not study.scaled[self._data.rows.evid == 0].all():
-            return None, rows  # NONMEM itself takes such records only with LAPLACIAN
-        about = 0 * start if self.method == "FO" else peak.centre
-        return float(approximations.linearised(likelihood, x, about).sum()), rows
+        each = approximations.objective(self.method, likelihood, x, peak)
+        self.ofv = float(each.sum())
+        for row in self._objective(estimation):
+            if not row.agrees and self.method != "FO" and study.effects:
+                row = (
+                    self._without_flat_modes(row, each, peak) if theirs is not None else self._at_other_modes(row, each)
+                )
+            rows.append(row)
+        return rows
+
+    def _without_flat_modes(self, row: _Row, each: np.ndarray, peak: Peak) -> _Row:
+        """At a mode with almost no curvature, the logarithm of that curvature moves with the last digit of anything."""
+        theirs, flat = self._results.objectives(len(each)), np.linalg.norm(peak.scale, 2, axis=(1, 2)) > _FLAT
+        if theirs is None or not flat.any() or flat.mean() > _FEW:
+            return row
+        ids = ", ".join(map(str, self._data.ids[flat]))
+        self._explanation = (
+            f" The mode of ID {ids} is almost flat, so that its objective is not determined and is not compared. "
+            f"With it, ours is {row.jaxbql:.3f} and NONMEM's {row.nonmem:.3f}."
+        )
+        return _Row(f"objective ({self.method}, without ID {ids})", theirs[~flat].sum(), each[~flat].sum(), row.allowed)
+
+    def _at_other_modes(self, row: _Row, each: np.ndarray) -> _Row:
+        """Without NONMEM's modes, see whether its search may have ended at another one in one or two subjects."""
+        changes = []
+        for start in approximations.further_starts(self._likelihood, self._x):
+            peak = approximations.modes_from(self._likelihood, self._x, start)
+            change = approximations.objective(self.method, self._likelihood, self._x, peak) - each
+            changes += [(subject, change[subject]) for subject in np.flatnonzero(abs(change) > _OBJECTIVE)]
+        choices = [*combinations(changes, 1), *combinations(changes, 2)][:_MOST_CHOICES]
+        for choice in choices:
+            subjects, ours = [subject for subject, _ in choice], row.jaxbql + sum(change for _, change in choice)
+            if abs(ours - row.nonmem) < _BY_NO_CHANCE and len(set(subjects)) == len(choice):
+                ids = ", ".join(map(str, self._data.ids[subjects]))
+                self._explanation = (
+                    f" ID {ids} has several modes, and NONMEM's objective is that at another one than our search "
+                    f"reaches. At ours, the objective is {row.jaxbql:.3f}."
+                )
+                return _Row(f"objective ({self.method}, ID {ids} at another mode)", row.nonmem, ours, _BY_NO_CHANCE)
+        return row
 
     def _their_modes(self, effects: Effects) -> np.ndarray | None:
         """(subjects, draws) as `effects` lists them, and NaN where NONMEM has none."""
@@ -139,12 +183,18 @@ class Check(Result):
         modes = self._results.modes(translation.table.first) if self._results.estimates and effects.names else None
         if modes is None or len(modes) != data.n_subjects:
             return None
-        declared = {name: (k, each.block) for each in translation.effects for name, k in zip(each.names, each.numbers, strict=True)}
+        declared = {
+            name: (k, each.block)
+            for each in translation.effects
+            for name, k in zip(each.names, each.numbers, strict=True)
+        }
         records = translation.table.lines.get_indexer(data.frame.index[data.rows.position])
         columns = []
         for name, first_rows in zip(effects.names, effects.first_rows.T, strict=True):
             number, block = declared[name]
-            repeat = translation.occasions.get(block.starts[0], np.zeros(translation.table.size, int))[records[first_rows]]
+            repeat = translation.occasions.get(block.starts[0], np.zeros(translation.table.size, int))[
+                records[first_rows]
+            ]
             numbers = number + np.array(block.starts)[repeat] - block.starts[0]
             columns.append(np.where(first_rows >= 0, modes[np.arange(len(modes)), numbers - 1], np.nan))
         return np.array(columns).T
@@ -164,14 +214,18 @@ class Check(Result):
                 "that is explained. First see that the stream, the data and the results belong to one run."
             )
         if not compared:
-            lack = "no results were found" if self._results.estimates is None else f"{self.method} gives no objective to compare"
+            lack = (
+                "no results were found"
+                if self._results.estimates is None
+                else f"{self.method} gives no objective to compare"
+            )
             return (
                 f"CHECK FAILED: nothing proves the conversion, since {lack}. Name the listing with results= or "
                 "--results, or add a $TABLE with PRED or an evaluation step to the run."
             )
         names = ", ".join(row.check.split(" (")[0] for row in rows)
         rest = "" if estimation.comparable else f" The objective of {self.method} has no counterpart to compare."
-        return f"The converted run reproduces NONMEM's {names}.{rest}"
+        return f"The converted run reproduces NONMEM's {names}.{rest}{self._explanation}"
 
     def _draw_pairs(self, figure: "Figure") -> None:
         table = self._table[self._table["allowed"] > 0]

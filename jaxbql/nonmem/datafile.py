@@ -100,7 +100,9 @@ class DataFile:
         start = next((k for k, line in enumerate(first.lines) if line.text.strip()), 0)
         match = re.match(r"""\s*('[^']*'|"[^"]*"|[^\s,]*)""", first.lines[start].text)
         assert match
-        rest = Record("DATA", [first.lines[start]._replace(text=match.string[match.end() :]), *first.lines[start + 1 :]])
+        rest = Record(
+            "DATA", [first.lines[start]._replace(text=match.string[match.end() :]), *first.lines[start + 1 :]]
+        )
         return unquoted(match[1]), [option for record in (rest, *others) for option in record.options()]
 
     def _found(self, written: str, folders: list[Path]) -> Path:

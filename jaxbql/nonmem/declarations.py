@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxbql.nonmem.stream import Record, Stream, Word, expanded
+from jaxbql.nonmem.syntax import replacements
 
 MOST_THETAS, MOST_EFFECTS = 1000, 200
 _NO_BOUND = 1e6  # NONMEM's infinity
@@ -21,7 +22,7 @@ class Theta(NamedTuple):
     lower: float
     upper: float
     fixed: bool
-    label: str  # from CL=(0,1) or NAMES
+    label: str  # from CL=(0,1), NAMES or REPLACE
     comment: str
     line: int
 
@@ -72,6 +73,10 @@ class Declarations:
                 theta, value = _theta(stream, item)
                 self.thetas.append(theta)
                 values.append(value)
+        for old, new in replacements(stream).items():
+            label, number = re.fullmatch(r"(?:THETA[(_])?(\w+)\)?", old), re.fullmatch(r"THETA\(([0-9]{1,4})\)", new)
+            if label and number and 0 < (k := int(number[1])) <= len(values):
+                self.thetas[k - 1] = self.thetas[k - 1]._replace(label=label[1])
         self.omega, self.sigma = _matrix(stream, "OMEGA"), _matrix(stream, "SIGMA")
         self.initial = Estimates(np.array(values), self.omega.values, self.sigma.values)
 
@@ -158,7 +163,9 @@ def _matrix(stream: Stream, name: str) -> Matrix:
     return matrix
 
 
-def _blocks(stream: Stream, record: Record, matrix: Matrix) -> Iterator[tuple[int, np.ndarray, bool | None, list[_Item]]]:
+def _blocks(
+    stream: Stream, record: Record, matrix: Matrix
+) -> Iterator[tuple[int, np.ndarray, bool | None, list[_Item]]]:
     """Each block's line and values; whether it is fixed, or None for SAME; and the items on its diagonal."""
     heads: dict[str, str] = {}
     forms, rest, waiting = set(), [], record.words()[::-1]

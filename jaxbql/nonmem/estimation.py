@@ -23,7 +23,9 @@ class Estimation:
             elif switch := expanded(key.removeprefix("NO"), (*_SWITCHES, *_CONSTANTS)):
                 on = on - {switch[:3]} if key.startswith("NO") else on | {switch[:3]}
             if "CEN" in on:
-                raise stream.error(line, "CENTERING changes the model that is fitted, and cannot be converted. Remove it.")
+                raise stream.error(
+                    line, "CENTERING changes the model that is fitted, and cannot be converted. Remove it."
+                )
         if (simulation := stream.all("SIMULATION")) and stream.all("ESTIMATION"):
             raise stream.error(
                 simulation[0].line, "the run fits simulated values, which are not in its data file. Remove $SIMULATION."

@@ -226,8 +226,10 @@ def rewritten(
     for variable in variables(roots.values()):
         if blocks is None or variable.block in blocks:
             value = visit(variable.value, variable)
-            emptied = isinstance(value, float | Variable) and type(value) is not type(variable.value)
-            new[variable] = value if emptied else variable.with_value(value)
+            if isinstance(value, float | Variable) and type(value) is not type(variable.value):
+                new[variable] = value  # nothing is left of its statement
+            else:
+                new[variable] = variable.with_value(value)
     return {key: visit(root, None) for key, root in roots.items()}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxbql.nonmem.event_table import EventTable
-from jaxbql.nonmem.expressions import Expression, Leaf, Variable, call, keys, total
+from jaxbql.nonmem.expressions import Expression, Leaf, Variable, call, constant, keys, total
 from jaxbql.nonmem.program import Program
 from jaxbql.nonmem.stream import Option, Stream, expanded, unquoted
 
@@ -16,6 +16,7 @@ from jaxbql.nonmem.stream import Option, Stream, expanded, unquoted
 Roots: TypeAlias = dict[tuple[str, Any], Expression]
 
 MOST_COMPARTMENTS = 100
+_SHADE = 1e-8  # ten times the share of an interval that still counts as a tie
 MODIFIERS = dict(lag="ALAG", f="F", rate="R", duration="D")
 _LIBRARY = {1: (0, 1), 2: (1, 1), 3: (0, 2), 4: (1, 2), 10: (0, 1), 11: (0, 3), 12: (1, 3)}  # depots, and the others
 _LINEAR, _DIFFERENTIAL = (5, 7), (6, 8, 9, 13, 14, 15)
@@ -185,7 +186,9 @@ class Compartments:
             flows |= dict.fromkeys(links, value)
         return flows
 
-    def roots(self, known: dict[str, Expression], closed: Roots, changes: dict[int, Expression], read: list[int]) -> Roots:
+    def roots(
+        self, known: dict[str, Expression], closed: Roots, changes: dict[int, Expression], read: list[int]
+    ) -> Roots:
         """All that is needed for the amounts in the compartments `read`, where `known` is what $PK sets."""
         table, roots = self._table, {}
         for number in np.unique(self.cmt[table.doses]).tolist():
@@ -210,6 +213,22 @@ class Compartments:
                 roots |= self._switching(number, roots)
         return roots if needed else {}
 
+    def intervals(self, roots: Roots, read: list[int]) -> np.ndarray:
+        """II. NONMEM gives an ADDL dose before a sample at the same time, and jaxbql after it.
+
+        Where that would change a prediction, II is made a shade shorter, so that the dose comes first.
+        """
+        table, ii = self._table, self._table.get("II").copy()
+        varying = [number for (role, number), root in roots.items() if role in MODIFIERS and keys("column", root)]
+        felt = np.isin(self.cmt, varying) | (np.isin(self.cmt, read) & (table.get("RATE") == 0))
+        time, ends = table.get("TIME"), np.searchsorted(table.subject, table.subject, side="right")
+        for row in np.flatnonzero(felt & table.doses & (table.get("ADDL") > 0) & (ii > 0)):
+            repeats = (time[row : ends[row]] - time[row]) / ii[row]
+            tied = np.isclose(repeats, repeats.round(), rtol=_SHADE, atol=0)
+            if (tied & (repeats > 0.5) & (repeats < table.get("ADDL")[row] + 0.5)).any():
+                ii[row] *= 1 - _SHADE
+        return ii
+
     def _switching(self, number: int, roots: Roots) -> Roots:
         """A negative CMT empties a compartment, which stays empty until a dose or EVID = 2 turns it on."""
         table, change, own = self._table, roots["change", number], self.cmt == number
@@ -227,6 +246,6 @@ class Compartments:
         events = np.select([off, turned_on, table.starts], [0, 1, number not in self.off], np.nan)
         after = pd.Series(events).ffill().to_numpy()
         during = np.where(table.starts, after, np.roll(after, 1))
-        if not during[table.advancing].all():
+        if constant(change) != 0 and not during[table.advancing].all():
             switching["change", number] = call("*", table.add(f"ON{number}", during), change)
         return switching

@@ -115,5 +115,7 @@ def named_effects(
             covariance = omega[np.ix_(own - 1, own - 1)]
             covariance = np.where(np.eye(len(own)) * (covariance <= 0), _INSIDE**2, covariance)
             comment = declared.omega.comments.get(own[0], "") if len(own) == 1 else ""
-            found.append(Effects(taken[-len(own) :], own.tolist(), block, covariance, per.get(block.starts[0]), comment))
+            found.append(
+                Effects(taken[-len(own) :], own.tolist(), block, covariance, per.get(block.starts[0]), comment)
+            )
     return found

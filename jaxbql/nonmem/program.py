@@ -129,17 +129,26 @@ class Program:
             *values, value = (self._outcome(name, known, before) for known in scopes)
             for (condition, _), own in zip(branches[::-1], values[::-1], strict=True):
                 value = call("where", condition, own, value)
-            own = next(known[name] for known in scopes if known.get(name) is not before.get(name))
-            assert isinstance(own, Variable)
-            comment = own.comment or statement.comment
-            self.known[name] = Variable(name, value, self.block, own.line, comment, heading, conditional=True)
+            last = [known[name] for known in scopes if known.get(name) is not before.get(name)]
+            first = last[0]
+            assert isinstance(first, Variable)
+            comment = (first.comment if len(last) == 1 else "") or statement.comment
+            if isinstance(default := before.get(name), Variable) and self._absorbed(default):
+                heading = (*default.heading, *heading)
+            self.known[name] = Variable(name, value, self.block, first.line, comment, heading, conditional=True)
             heading = ()
 
     def _outcome(self, name: str, known: dict[str, Expression], before: dict[str, Expression]) -> Expression:
         """A variable at the end of a branch. One that nothing there has read needs no line of its own."""
         value = known.get(name, Leaf("carried", (name, "unset")))
+        if not isinstance(value, Variable):
+            return value
         fresh = value is not before.get(name) and value not in self._read
-        return value.value if fresh and isinstance(value, Variable) else value
+        return value.value if fresh or self._absorbed(value) else value
+
+    def _absorbed(self, variable: Variable) -> bool:
+        """Whether it only gives a default for an IF, as in X = 0."""
+        return isinstance(variable.value, float) and variable not in self._read and not variable.comment
 
     def _number(self, tree: Any, depth: int = 0) -> Expression:
         return self._value(tree, logical=False, depth=depth)

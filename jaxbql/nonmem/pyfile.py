@@ -54,7 +54,9 @@ class ModelFile:
         self._translation, self._roots = translation, translation.roots
         self._inputs = {leaf: f"theta.{parameter.name}" for leaf, parameter in translation.parameters.items()}
         for effects in translation.effects:
-            self._inputs |= {Leaf("eta", k): f"eta.{name}" for k, name in zip(effects.numbers, effects.names, strict=True)}
+            self._inputs |= {
+                Leaf("eta", k): f"eta.{name}" for k, name in zip(effects.numbers, effects.names, strict=True)
+            }
         self._states = self._state_names()
         self._variables = variables(self._roots.values())
         self._names = self._variable_names()
@@ -100,7 +102,11 @@ class ModelFile:
         body = [*self._assignments(v for v in self._variables if v.block == "PK"), *self._kinetics(), *self._laws()]
         declarations = ["theta=dict(", *_indented(map(_parameter, translation.parameters.values())), "),"]
         if translation.effects:
-            declarations += ["eta=[", *_indented(line for each in translation.effects for line in self._block(each)), "],"]
+            declarations += [
+                "eta=[",
+                *_indented(line for each in translation.effects for line in self._block(each)),
+                "],",
+            ]
         special = any(isinstance(part, Call) and part.operator in ("PHI", "GAMLN") for part in self._every_part())
         lines = [
             f'"""A NONMEM run as a jaxbql model, at {"its final" if translation.final else "the initial"} estimates."""',
@@ -183,7 +189,9 @@ class ModelFile:
         lines, laws = [*self._assignments(v for v in after if _DV not in v.leaves)], {}
         for (role, dvid), root in self._of("mean", "log_prob").items():
             if role == "mean":
-                scales = [f"{name}={self._code(x)}" for (name, k), x in self._of("sd", "add", "prop").items() if k == dvid]
+                scales = [
+                    f"{name}={self._code(x)}" for (name, k), x in self._of("sd", "add", "prop").items() if k == dvid
+                ]
                 laws[dvid] = f"bql.Normal({', '.join([self._code(root), *scales])})"
                 continue
             inside = [*self._assignments(v for v in variables([root]) if _DV in v.leaves)]

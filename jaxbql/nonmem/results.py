@@ -14,7 +14,9 @@ from jaxbql.nonmem.stream import Stream, read_text
 
 _LISTINGS = (".lst", ".res", ".out")
 _FINAL = -1_000_000_000  # the iteration under which .ext has the final estimates
-_COUNTS = dict(records="NO. OF DATA RECS IN DATA SET", observations="TOT. NO. OF OBS RECS", subjects="TOT. NO. OF INDIVIDUALS")
+_COUNTS = dict(
+    records="NO. OF DATA RECS IN DATA SET", observations="TOT. NO. OF OBS RECS", subjects="TOT. NO. OF INDIVIDUALS"
+)
 _FLOAT = r"-?[0-9]\.[0-9]+E[-+][0-9]{2}"
 
 
@@ -62,7 +64,9 @@ class Results:
         self.ofv = float(values[-1]) if values else None
         pieces = re.split(r"(THETA - VECTOR|OMEGA - COV|SIGMA - COV|OMEGA - CORR|\*{100})", final)
         sections = dict(zip(pieces[-2::-2], pieces[:0:-2], strict=False))  # the first of each
-        numbers = [re.findall(_FLOAT, sections.get(title, "")) for title in ("THETA - VECTOR", "OMEGA - COV", "SIGMA - COV")]
+        numbers = [
+            re.findall(_FLOAT, sections.get(title, "")) for title in ("THETA - VECTOR", "OMEGA - COV", "SIGMA - COV")
+        ]
         if self.ext is None:
             self.estimates, self.digits = self._arranged(path, *(np.array(each, float) for each in numbers)), 3
             self._refine(before.rpartition("#METH")[2])
@@ -76,7 +80,9 @@ class Results:
         for by_row in (True, False) if iterations or evaluated else ():
             finer = Estimates(*map(np.copy, declared.initial))
             places = [(finer.theta, [k]) for k, theta in enumerate(declared.thetas) if not theta.fixed]
-            places += _free_places(finer.omega, declared.omega, by_row) + _free_places(finer.sigma, declared.sigma, by_row)
+            places += _free_places(finer.omega, declared.omega, by_row) + _free_places(
+                finer.sigma, declared.sigma, by_row
+            )
             last = re.findall(_FLOAT, iterations[-1]) if iterations else []
             for (array, indices), value in zip(places, last, strict=False):
                 for index in indices:
@@ -123,11 +129,19 @@ class Results:
                     return path.name, table
         return None
 
-    def modes(self, first: np.ndarray) -> np.ndarray | None:
-        """(subjects, ETAs), with NaN for an ETA that no file has. `first` marks each subject's first record."""
+    def _phi(self, subjects: int) -> pd.DataFrame | None:
         path = self._beside(".phi")
         table = _last_table(path, "SUBJECT_NO") if path else None
-        if table is not None and len(table) == first.sum():
+        return table if table is not None and len(table) == subjects else None
+
+    def objectives(self, subjects: int) -> np.ndarray | None:
+        """Each subject's share of the objective function."""
+        table = self._phi(subjects)
+        return None if table is None else as_numbers(table.iloc[:, -1])
+
+    def modes(self, first: np.ndarray) -> np.ndarray | None:
+        """(subjects, ETAs), with NaN for an ETA that no file has. `first` marks each subject's first record."""
+        if (table := self._phi(first.sum())) is not None:
             own = table.loc[:, table.columns.str.startswith("ETA(")]
             table = own.set_axis([f"ETA{k}" for k in range(1, own.shape[1] + 1)], axis=1)
         elif found := self.table_with("ETA1", len(first)):

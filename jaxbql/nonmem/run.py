@@ -8,22 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxbql.data import Data, read_data
+from jaxbql.data import read_data
 from jaxbql.data.sources import Table
 from jaxbql.errors import DataError
 from jaxbql.modeling.model import Model
-from jaxbql.nonmem import restoring
 from jaxbql.nonmem.checking import Check
 from jaxbql.nonmem.datafile import DataFile
 from jaxbql.nonmem.declarations import Declarations
 from jaxbql.nonmem.estimation import Estimation
 from jaxbql.nonmem.event_table import EventTable
 from jaxbql.nonmem.pyfile import ModelFile
+from jaxbql.nonmem.restoring import BqlRecords
 from jaxbql.nonmem.results import Results
 from jaxbql.nonmem.stream import Stream
 from jaxbql.nonmem.translation import Translation
 
-_OPTIONS = ("lloq", "blq", "logged", "missing", "date_order", "encoding", "mdv_bql", "repeated_ids")
+_PASSED_ON = ("logged", "missing")
+_OPTIONS = ("lloq", "blq", *_PASSED_ON, "date_order", "encoding")
+_SETTLED = dict(mdv_bql="include", repeated_ids="split", carry_forward=False)  # as they are for every run
 
 
 class Run:
@@ -36,27 +38,23 @@ class Run:
         results: Results,
         file: DataFile,
         options: dict[str, Any],
-        put_back: pd.DataFrame | None = None,
+        bql: BqlRecords | None = None,
     ) -> None:
         self.stream, self.results, self.file, self._options = stream, results, file, options
-        self.put_back = put_back
-        limits = None if put_back is None else put_back["limit"]
+        self._bql, self.put_back = bql, None if bql is None else bql.table()
+        limits = None if self.put_back is None else self.put_back["limit"]
         table = EventTable(file, not stream.all("PRED"), options.get("date_order"), limits)
         self.translation = Translation(stream, declared, results.estimates, table)
         self.source = ModelFile(self.translation).text()
         names: dict[str, Any] = {"__name__": "converted"}
         exec(compile(self.source, f"<{self.translation.name}>", "exec"), names)
         self.model: Model = names[self.translation.name]
-        self.data = self._read()
-        self.ofv = results.ofv
-
-    def _read(self) -> Data:
         frame, bases = self.translation.frame, self.translation.logged
-        if self.put_back is not None:
-            frame = restoring.with_limits(frame, self.file, self._options)
-        logged = self._options.get("logged", (bases if "DVID" in frame else next(iter(bases.values()), None)) or None)
-        table = Table(self.file.path.name, "line", frame)
-        return read_data(table, repeated_ids="split", logged=logged, missing=self._options.get("missing"))
+        logged = bases if "DVID" in frame else next(iter(bases.values()), None)
+        self.keywords = ({"logged": logged} if logged else {}) | {k: options[k] for k in _PASSED_ON if k in options}
+        records = Table(file.path.name, "line", frame if bql is None else bql.stated(frame))
+        self.data = read_data(records, repeated_ids="split", **self.keywords)
+        self.ofv = results.ofv
 
     @property
     def params(self) -> dict[str, float] | None:
@@ -83,13 +81,14 @@ class Run:
 
     def with_bql(self) -> "Run":
         """The run with the BQL records that IGNORE or MDV removed put back as censored. `put_back` lists them."""
-        put_back = restoring.bql_rows(self.file, self.translation, self._options)
-        return Run(self.stream, self.translation.declared, self.results, self.file, self._options, put_back)
+        bql = self._bql or BqlRecords(self.file, self.translation, self._options)
+        return Run(self.stream, self.translation.declared, self.results, self.file, self._options, bql)
 
     def __repr__(self) -> str:
         found = [path.name for path in (self.results.listing, self.results.ext) if path]
         results = f"{Estimation(self.stream).name}, OFV {self.ofv:.3f}" if self.ofv is not None else "no results"
-        return f"NONMEM run {self.stream.path.name}: {results}{f' ({", ".join(found)})' if found else ''}\n{self.data}"
+        files = f" ({', '.join(found)})" if found else ""
+        return f"NONMEM run {self.stream.path.name}: {results}{files}\n{self.data}"
 
 
 def read_nonmem(
@@ -105,9 +104,11 @@ def read_nonmem(
     data: the data file, if it is not where $DATA says.
     options: keywords of `read_data`. `lloq` and `blq` describe the BQL records for `Run.with_bql`.
     """
-    for key in options:
-        if key not in _OPTIONS:
-            raise DataError(f"The stream says how to read its data, so {key}= has no use. These do: {', '.join(_OPTIONS[:6])}.")
+    for key, value in options.items():
+        if key not in _OPTIONS and (key, value) not in _SETTLED.items():
+            raise DataError(
+                f"The stream says how to read its data, so {key}= has no use. These do: {', '.join(_OPTIONS)}."
+            )
     encoding = options.get("encoding", "utf-8")
     records = Stream(Path(stream).expanduser(), encoding)
     declared = Declarations(records)

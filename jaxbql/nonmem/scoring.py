@@ -39,6 +39,7 @@ class Scoring(NamedTuple):
     dvid: np.ndarray
     cens: np.ndarray
     limit: np.ndarray  # NaN on the rows that are not censored
+    column: str  # that tells the endpoints apart, if any does
 
 
 def specialised(
@@ -48,6 +49,8 @@ def specialised(
     values = Values(table.size, table.read)
 
     def fold(part: Expression, _: Variable | None) -> Expression:
+        if isinstance(part, Variable) and part.value in (0, 1) and part.block in blocks:  # a switch, as in H1 = 0
+            return part.value
         if leaves(part) and reads_only(part, "column") and all(name in columns for name in keys("column", part)):
             distinct = np.unique(values(part)[rows])
             if len(distinct) == 1 and np.isfinite(distinct[0]):
@@ -96,7 +99,7 @@ class Scorer:
         for number, (_, rows, law) in zip(numbers, endpoints, strict=True):
             dvid[rows] = number
             laws |= {(role, number): part for role, part in law.items()}
-        return Scoring(laws, dvid, cens, limit)
+        return Scoring(laws, dvid, cens, limit, column)
 
     def _normal(self, column: str, rows: np.ndarray) -> dict[str, Expression]:
         y = specialised(self._y, self._table, self._selectors | {column}, rows, _AFTER_KINETICS)
@@ -138,7 +141,9 @@ class Scorer:
     def _phis(self, rows: np.ndarray) -> dict[Call, np.ndarray]:
         """Each use of PHI that affects Y on some of these rows, and on which."""
         reached = reach([(self._y, rows)], Values(self._table.size, self._table.read))
-        return {part: on for part, on in reached.items() if isinstance(part, Call) and part.operator == "PHI" and on.any()}
+        return {
+            part: on for part, on in reached.items() if isinstance(part, Call) and part.operator == "PHI" and on.any()
+        }
 
     def _censoring(self, law: dict[str, Expression], rows: np.ndarray, probe: Probe) -> tuple[np.ndarray, np.ndarray]:
         """CENS and the limit, on those `rows` whose likelihood is the probability that `law` gives to one side of it.

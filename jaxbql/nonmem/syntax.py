@@ -1,7 +1,7 @@
 """Abbreviated code as statements, with IF blocks nested."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
@@ -12,8 +12,12 @@ from jaxbql.nonmem.stream import Line, Record, Stream, expanded
 _LONGEST = 20_000  # characters in a statement
 _DEEPEST = 30  # IF blocks inside one another
 _CALLING = re.compile(r"\s*\(([A-Z ,-]*)\)\s*$")  # as in $ERROR (ONLY OBSERVATIONS)
+_TERM = r"""["']?([\w.+-]+(?:\s*\([^()]*\))?)["']?"""
+_REPLACE = re.compile(rf"\b(REP\w*)\s+{_TERM}\s*=\s*{_TERM}")
 # Verbatim lines that only raise the limit on the solver's steps.
-_STEP_LIMIT = re.compile(r'"\s*(FIRST|(COMMON\s*/PRCOMG/|INTEGER|USE\s+PRCOMG)[\s,:]*(ONLY|IDUM\d|IMAX|[\s,:])*|IMAX\s*=\s*\d+)')
+_STEP_LIMIT = re.compile(
+    r'"\s*(FIRST|(COMMON\s*/PRCOMG/|INTEGER|USE\s+PRCOMG)[\s,:]*(ONLY|IDUM\d|IMAX|[\s,:])*|IMAX\s*=\s*\d+)'
+)
 
 
 @dataclass
@@ -86,7 +90,7 @@ def statements(stream: Stream, name: str) -> list[Statement]:
 
 
 def _each(stream: Stream, name: str) -> Iterator[Statement]:
-    replace, heading, begun = _replacements(stream), [], None
+    replace, heading, begun = _replacer(replacements(stream)), [], None
     for record in stream.all(name):
         for number, text, comment in record.lines[bool(calling_protocol(record)) :]:
             text = text.strip().upper()
@@ -94,7 +98,11 @@ def _each(stream: Stream, name: str) -> Iterator[Statement]:
                 if _STEP_LIMIT.fullmatch(text):
                     continue
                 raise stream.error(number, "verbatim Fortran cannot be converted. Write it as abbreviated code.")
-            line = Line(begun.number, begun.text + text, begun.comment or comment) if begun else Line(number, text, comment)
+            line = (
+                Line(begun.number, begun.text + text, begun.comment or comment)
+                if begun
+                else Line(number, text, comment)
+            )
             begun = line._replace(text=line.text[:-1]) if line.text.endswith("&") else None
             if not line.text:
                 heading.append(comment)
@@ -106,21 +114,21 @@ def _each(stream: Stream, name: str) -> Iterator[Statement]:
         raise stream.error(begun.number, "the statement ends in &, but no line continues it. Complete it.")
 
 
-def _replacements(stream: Stream) -> Any:
-    """A function that applies $ABBREVIATED REPLACE to a line."""
+def replacements(stream: Stream) -> dict[str, str]:
+    """From $ABBREVIATED REPLACE: the new text by the old."""
     pairs: dict[str, str] = {}
     for record in stream.all("ABBREVIATED"):
         for number, text, _ in record.lines:
-            for word, old, new in re.findall(_REPLACE, text.upper()):
+            for word, old, new in _REPLACE.findall(text.upper()):
                 if expanded(word, ["REPLACE"]):
                     pairs |= _pairs(stream, number, "".join(old.split()), "".join(new.split()))
+    return pairs
+
+
+def _replacer(pairs: dict[str, str]) -> Callable[[str], str]:
     names = "|".join(re.escape(old).replace(r"\(", r"\s*\(\s*").replace(r"\)", r"\s*\)") for old in pairs)
     pattern = re.compile(rf"(?<!\w)(?:{names})(?!\w)")
     return lambda text: pattern.sub(lambda match: pairs["".join(match[0].split())], text) if pairs else text
-
-
-_TERM = r"""[\w.+-]+(?:\s*\([^()]*\))?"""
-_REPLACE = rf"""\b(REP\w*)\s+["']?({_TERM})["']?\s*=\s*["']?({_TERM})"""
 
 
 def _pairs(stream: Stream, line: int, old: str, new: str) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """From a stream and its records to all that the model file and its data file need."""
 
+import keyword
 import re
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxbql.nonmem.estimation import Estimation
 from jaxbql.nonmem.event_table import EventTable
 from jaxbql.nonmem.expressions import Call, Expression, Leaf, Variable, keys, leaves, parts, substituted, variables
 from jaxbql.nonmem.kinetics import Compartments, Roots
-from jaxbql.nonmem.naming import checked_name, named_effects, named_parameters
+from jaxbql.nonmem.naming import named_effects, named_parameters
 from jaxbql.nonmem.on_rows import Values, reach
 from jaxbql.nonmem.program import Program
 from jaxbql.nonmem.scoring import Scorer, specialised
@@ -41,7 +42,9 @@ class Translation:
         scorer = Scorer(stream, table, declared.sigma, roots.pop(("y", 0)), roots.pop(("flag", 0)), self._line)
         self.scoring = scorer.scoring(self._probe)
         roots |= self.scoring.laws
-        self.occasions: dict[int, np.ndarray] = {}  # by the first ETA of a SAME block, which of its repeats each row has
+        self.occasions: dict[
+            int, np.ndarray
+        ] = {}  # by the first ETA of a SAME block, which of its repeats each row has
         per = {}
         for block in (block for block in declared.omega.blocks if len(block.starts) > 1):
             roots, per[block.starts[0]] = self._by_occasion(block, roots)
@@ -92,7 +95,8 @@ class Translation:
             for name in keys("column", *known.values()):
                 if (differs := tied & (np.diff(table.columns[name], prepend=0) != 0)).any():
                     raise self._stream.error(
-                        record.line, f"$PK is not called for {table.place(differs)}, where {name} changes. Remove CALLFL."
+                        record.line,
+                        f"$PK is not called for {table.place(differs)}, where {name} changes. Remove CALLFL.",
                     )
 
     def _with_rows(self, roots: Roots) -> list[tuple[Expression, np.ndarray]]:
@@ -107,7 +111,13 @@ class Translation:
         def own(role: str, key: Any) -> np.ndarray:
             if role == "closed" and key == "v":  # it also turns the concentration into an amount
                 return every
-            return rows[role] if role in rows else every if role == "empty" else table.observed & (self.scoring.dvid == key)
+            return (
+                rows[role]
+                if role in rows
+                else every
+                if role == "empty"
+                else table.observed & (self.scoring.dvid == key)
+            )
 
         return [(root, own(*key)) for key, root in roots.items()]
 
@@ -147,7 +157,9 @@ class Translation:
         """SAME blocks become one that is drawn for each occasion. Also returns the column of occasions."""
         table, first = self.table, block.starts[0]
         reached = reach(self._with_rows(roots), Values(table.size, table.read))
-        acting = np.array([np.any([reached[Leaf("eta", k)] for k in range(s, s + block.size)], 0) for s in block.starts])
+        acting = np.array(
+            [np.any([reached[Leaf("eta", k)] for k in range(s, s + block.size)], 0) for s in block.starts]
+        )
         if (several := acting.sum(0) > 1).any():
             raise self._stream.error(
                 block.line,
@@ -169,14 +181,15 @@ class Translation:
 
     def _data(self) -> tuple[pd.DataFrame, dict[str, str]]:
         """The table that `read_data` takes without keywords, and the header under which the model finds each label."""
-        table, (_, dvid, cens, limit) = self.table, self.scoring
+        table, (_, dvid, cens, limit, _) = self.table, self.scoring
         frame = {name: table.columns[name] for name in ("ID", "TIME") if name in table.columns} | {"EVID": table.evid}
         if self.compartments is not None:
             frame |= {name: table.columns[name] for name in _EVENT_COLUMNS if name in table.columns}
             frame |= {"SS": np.where(frame["SS"] == 3, 1, frame["SS"])} if "SS" in frame else {}
-            cmt = self.compartments.cmt
+            cmt, amounts = self.compartments.cmt, keys("amount", *self.roots.values())
+            frame |= {"II": self.compartments.intervals(self.roots, amounts)} if "II" in frame else {}
             sampled = set(cmt[table.observed]) - {0}
-            agrees = sampled <= set(keys("amount", *self.roots.values())) and len(sampled) <= len(set(dvid))
+            agrees = sampled <= set(amounts) and len(sampled) <= len(set(dvid))
             if "CMT" in table.columns or self.compartments.default_dose != 1:
                 frame["CMT"] = cmt if agrees else np.where(table.doses, cmt, 0)
         frame |= dict(DV=np.where(cens != 0, limit, np.where(table.observed, table.columns["DV"], np.nan)))
@@ -190,11 +203,13 @@ class Translation:
         headers = {}
         for name, values in table.columns.items():
             alike = name in frame and np.array_equal(frame[name], values) and not (name == "ID" and returning)
-            if alike or (name in frame and name not in read):
+            if alike or (name not in read and (name in frame or name not in table.names)):
                 headers[name] = name
                 continue
             header = name
-            plays_role = name in (*ROLES, *CDISC_ROLES, *UNSUPPORTED, ANALYTE, "C") and not (name == "OCC" and table.dosed)
+            plays_role = name in (*ROLES, *CDISC_ROLES, *UNSUPPORTED, ANALYTE, "C") and not (
+                name == "OCC" and table.dosed
+            )
             while header in frame or (header == name and plays_role) or (header != name and header in table.columns):
                 header += "_"
             frame[header], headers[name] = values, header
@@ -219,9 +234,15 @@ class Translation:
         title = "".join(record.lines[0].text for record in stream.all("PROBLEM"))
         notes = [f"{stream.path.name}: {title}".rstrip(": \t")]
         idle = [f"THETA({k})" for k in range(1, len(declared.thetas) + 1) if k not in keys("theta", *used)]
-        idle += [f"ETA({k})" for k in range(1, len(declared.omega.values) + 1) if declared.omega.place(k)[1] not in keys("eta", *used)]
+        idle += [
+            f"ETA({k})"
+            for k in range(1, len(declared.omega.values) + 1)
+            if declared.omega.place(k)[1] not in keys("eta", *used)
+        ]
         if idle:
             notes.append(f"Left out, since the likelihood does not depend on them: {', '.join(idle)}.")
+        if "II" in self.frame and (self.frame["II"] != self.table.columns["II"]).any():
+            notes.append("In the data, II is a shade shorter where an ADDL dose must precede a sample at its own time.")
         if exits := sorted(set(self._program.exits)):
             notes.append(f"EXIT, which only steers NONMEM's search, is left out at line {', '.join(map(str, exits))}.")
         return notes
@@ -239,8 +260,8 @@ def _narrowed(values: np.ndarray) -> np.ndarray:
 def _model_name(stream: Stream) -> str:
     """In small letters, and unlike any other name in the file."""
     name = re.sub(r"[^a-z0-9]+", "_", stream.path.stem.lower()).strip("_")
-    usable = checked_name(name) == name and name not in ("bql", "jnp", "special", "dict")
-    return name if usable else f"run_{name}"[:40].rstrip("_")
+    usable = name[:1].isalpha() and not keyword.iskeyword(name) and name not in ("bql", "jnp", "special", "dict")
+    return (name if usable else f"run_{name}")[:40].rstrip("_")
 
 
 def _outputs(roots: Roots) -> Roots:
