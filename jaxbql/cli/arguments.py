@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit with 0 for success, 1 for a failed check or a fit that is not converged, 2 for bad input, 130 after Ctrl-C."""
+    """Exit with 0 for success, 1 for a failed check or fit, 2 for bad input and 130 after Ctrl-C."""
     options = _parser().parse_args(arguments)
     try:
         return options.run(options)

@@ -20,6 +20,7 @@ from jaxbql.quadrature.placement import CLOSELY, ROUGHLY, explore, follow
 from jaxbql.quadrature.refinement import unplaced
 
 _STEP, _NOISY_STEP = 1e-5, 1e-4  # of the differences by a random effect, in its SDs
+_FAR_OUT, _DIRECTIONS = 8.0, 32  # prior SDs; and how many more starts modes that far out get
 
 
 def without_interaction(model: Model, censored: bool) -> Model:
@@ -53,13 +54,17 @@ def modes_from(likelihood: Likelihood, x: np.ndarray, start: np.ndarray) -> Peak
 
 
 def further_starts(likelihood: Likelihood, x: np.ndarray) -> list[np.ndarray]:
-    """Arrays (n, d) that between them hold every mode that a wide search finds."""
+    """Arrays (n, d) that between them lead to every mode that a wide search finds."""
     start = unplaced(likelihood.engine, np.arange(likelihood.data.n_subjects), x)
     found = explore(likelihood.engine, start, start.nodes.frame.anchor, ROUGHLY)
     rank, starts = np.arange(len(found.owner)) - np.searchsorted(found.owner, found.owner), []
     for k in range(rank.max() + 1):
         starts.append(np.zeros_like(found.centres))
         starts[-1][found.owner[rank == k]] = found.nodes.frame.centre[rank == k]
+    radius = np.linalg.norm(found.centres, axis=1, keepdims=True)
+    if np.median(radius) > _FAR_OUT:  # there the axes, along which that search starts, lie far apart
+        directions = np.random.default_rng(0).standard_normal((_DIRECTIONS, found.centres.shape[1]))
+        starts += [radius * direction / np.linalg.norm(direction) for direction in directions]
     return starts
 
 

@@ -8,6 +8,7 @@ from jaxbql.nonmem.on_rows import Values, reach
 from jaxbql.nonmem.program import Program
 from jaxbql.nonmem.syntax import calling_protocol
 
+_RANDOM = ("eta", "eps", "amount", "state")
 _STALE = (0.0, 1e3 * np.pi)  # two stand-ins for what the subject before has left behind
 
 
@@ -28,7 +29,7 @@ def carried_values(
             raise program.stream.error(users[0].line, f"{name} is needed, but nothing sets it. Set it.")
         elif name == "Y":
             raise program.stream.error(line, f"Y is not set for {table.place(reached[leaf])}. Add an ELSE.")
-        elif how == "unset" and any(each.kind in ("eta", "eps", "amount", "state") for each in leaves(last)):
+        elif how == "unset" and name not in program.recursive and any(each.kind in _RANDOM for each in leaves(last)):
             replacements[leaf] = 0.0  # NM-TRAN's rule for a random variable whose conditions all fail
         else:
             usual, other = (_before(program, table, name, line, stale) for stale in _STALE)

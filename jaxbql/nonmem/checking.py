@@ -31,7 +31,7 @@ _OWN_DIGITS = 6  # of our solver
 _SAMPLING = 4  # SDs of a sampled objective over its last iterations
 _LAST_ITERATIONS = 10
 _FLAT, _FEW = 3.0, 0.1  # a posterior SD, in prior SDs; and the most subjects that may be set aside, as a share
-_MOST_CHOICES, _BY_NO_CHANCE = 50, 0.005  # so few tries, and so close a match, that it is hardly luck
+_MOST_MODES, _BY_NO_CHANCE = 10, 0.005  # so few to choose from, and so close a match, that it is hardly luck
 
 
 class _Row(NamedTuple):
@@ -140,41 +140,45 @@ class Check(Result):
         self.ofv = float(each.sum())
         for row in self._objective(estimation):
             if not row.agrees and self.method != "FO" and study.effects:
-                row = (
-                    self._without_flat_modes(row, each, peak) if theirs is not None else self._at_other_modes(row, each)
-                )
+                row = self._without_flat_modes(row, each, peak)
+                if theirs is None and not self._explanation:
+                    row = self._at_other_modes(row, each)
             rows.append(row)
         return rows
 
     def _without_flat_modes(self, row: _Row, each: np.ndarray, peak: Peak) -> _Row:
         """At a mode with almost no curvature, the logarithm of that curvature moves with the last digit of anything."""
-        theirs, flat = self._results.objectives(len(each)), np.linalg.norm(peak.scale, 2, axis=(1, 2)) > _FLAT
-        if theirs is None or not flat.any() or flat.mean() > _FEW:
+        flat = np.linalg.norm(np.nan_to_num(peak.scale), 2, axis=(1, 2)) > _FLAT
+        if not flat.any() or flat.mean() > _FEW:
             return row
-        ids = ", ".join(map(str, self._data.ids[flat]))
-        self._explanation = (
-            f" The mode of ID {ids} is almost flat, so that its objective is not determined and is not compared. "
-            f"With it, ours is {row.jaxbql:.3f} and NONMEM's {row.nonmem:.3f}."
-        )
+        theirs, ids = self._results.objectives(len(each)), ", ".join(map(str, self._data.ids[flat]))
+        self._explanation = f" The mode of ID {ids} is almost flat, so that its objective is not determined."
+        if theirs is None:
+            self._explanation += " With the run's .phi file, the other subjects could be compared."
+            return row
+        self._explanation += f" With it, ours is {row.jaxbql:.3f} and NONMEM's {row.nonmem:.3f}."
         return _Row(f"objective ({self.method}, without ID {ids})", theirs[~flat].sum(), each[~flat].sum(), row.allowed)
 
     def _at_other_modes(self, row: _Row, each: np.ndarray) -> _Row:
-        """Without NONMEM's modes, see whether its search may have ended at another one in one or two subjects."""
-        changes = []
-        for start in approximations.further_starts(self._likelihood, self._x):
-            peak = approximations.modes_from(self._likelihood, self._x, start)
-            change = approximations.objective(self.method, self._likelihood, self._x, peak) - each
-            changes += [(subject, change[subject]) for subject in np.flatnonzero(abs(change) > _OBJECTIVE)]
-        choices = [*combinations(changes, 1), *combinations(changes, 2)][:_MOST_CHOICES]
-        for choice in choices:
-            subjects, ours = [subject for subject, _ in choice], row.jaxbql + sum(change for _, change in choice)
+        """Without NONMEM's modes, see whether it had the best of every subject's but for one or two."""
+        likelihood, x = self._likelihood, self._x
+        peaks = (approximations.modes_from(likelihood, x, u) for u in approximations.further_starts(likelihood, x))
+        found = np.array([each, *(approximations.objective(self.method, likelihood, x, peak) for peak in peaks)])
+        best = np.nanmin(found, axis=0, initial=np.inf)
+        rises = {
+            (round(float(found[at] - best[at[1]]), 3), int(at[1]))
+            for at in zip(*np.nonzero(found > best + _OBJECTIVE), strict=True)
+        }
+        least = sorted(rises)[:_MOST_MODES]
+        for choice in [(), *combinations(least, 1), *combinations(least, 2)]:
+            subjects, ours = [subject for _, subject in choice], best.sum() + sum(rise for rise, _ in choice)
             if abs(ours - row.nonmem) < _BY_NO_CHANCE and len(set(subjects)) == len(choice):
-                ids = ", ".join(map(str, self._data.ids[subjects]))
+                but = f", but for ID {' and '.join(map(str, self._data.ids[subjects]))}" if choice else ""
                 self._explanation = (
-                    f" ID {ids} has several modes, and NONMEM's objective is that at another one than our search "
-                    f"reaches. At ours, the objective is {row.jaxbql:.3f}."
+                    f" Some subjects have several modes, and NONMEM's objective is that at each one's best{but}. "
+                    f"At the modes that our search reaches from zero, it is {row.jaxbql:.3f}."
                 )
-                return _Row(f"objective ({self.method}, ID {ids} at another mode)", row.nonmem, ours, _BY_NO_CHANCE)
+                return _Row(f"objective ({self.method}, at other modes)", row.nonmem, ours, _BY_NO_CHANCE)
         return row
 
     def _their_modes(self, effects: Effects) -> np.ndarray | None:
@@ -209,10 +213,8 @@ class Check(Result):
 
     def _judge(self, rows: list[_Row], compared: bool, estimation: Estimation) -> str:
         if failed := [row.check for row in rows if not row.agrees]:
-            return (
-                f"CHECK FAILED: the converted run differs from NONMEM's in {', '.join(failed)}. Do not rely on it until "
-                "that is explained. First see that the stream, the data and the results belong to one run."
-            )
+            advice = self._explanation or " First see that the stream, the data and the results belong to one run."
+            return f"CHECK FAILED: the converted run differs from NONMEM's in {', '.join(failed)}.{advice}"
         if not compared:
             lack = (
                 "no results were found"

@@ -44,6 +44,7 @@ class Program:
         self.known: dict[str, Expression] = dict(_WHILE_ESTIMATING)
         self.block, self.compartments, self.first_record_only = "PK", 0, False
         self.exits: list[int] = []  # the lines of EXIT statements
+        self.recursive: set[str] = set()  # the variables that are computed from themselves
         self._read: set[Expression] = set()
         self._line, self._conditional = 0, False
 
@@ -95,6 +96,8 @@ class Program:
         name = self._entry(array, [self._number(index) for index in indices])
         if name is None:
             raise self.stream.error(statement.line, f"{array} needs a plain whole number as its index. Give one.")
+        if any(reference.children[0] == array for reference in tree.find_data("reference")):
+            self.recursive.add(name)
         variable = self.define(name, self._number(tree), statement.line)
         variable.comment, variable.heading = statement.comment, statement.heading
         variable.conditional = self._conditional

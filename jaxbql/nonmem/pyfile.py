@@ -109,7 +109,7 @@ class ModelFile:
             ]
         special = any(isinstance(part, Call) and part.operator in ("PHI", "GAMLN") for part in self._every_part())
         lines = [
-            f'"""A NONMEM run as a jaxbql model, at {"its final" if translation.final else "the initial"} estimates."""',
+            f'"""A NONMEM run as a jaxbql model, at its {"final" if translation.final else "initial"} estimates."""',
             "",  # a comment on one of the first two lines could name an encoding
             *filter(None, (comment(note, "") for note in translation.notes)),
             "",

@@ -20,7 +20,7 @@ from jaxbql.nonmem.program import covariance, residual_sd
 
 
 def normal_law(y: Expression, sigma: Matrix) -> dict[str, Expression]:
-    """ "mean", with "sd" or with "prop" and perhaps "add". Without any residual error there is only the mean."""
+    """The mean, with sd or with prop and perhaps add. Without any residual error there is only the mean."""
     numbers = keys("eps", y)
     at_zero = substituted(
         {0: y} | {k: _slope_by(Leaf("eps", k), y) for k in numbers}, {Leaf("eps", k): 0.0 for k in numbers}
@@ -31,11 +31,11 @@ def normal_law(y: Expression, sigma: Matrix) -> dict[str, Expression]:
     pairs = combinations(slopes, 2)
     cross = total(call("*", call("*", slopes[i], slopes[j]), covariance(sigma, i, j)) for i, j in pairs)
     proportional = [k for k, slope in slopes.items() if resolved(slope) == resolved(mean)]
-    if cross == 0 and len(proportional) == 1 and len(slopes) <= 2:
-        added = {"add": spread for k, spread in spreads.items() if k not in proportional}
-        return dict(mean=mean, prop=residual_sd(sigma, proportional[0])) | added
+    others = [spread for k, spread in spreads.items() if k not in proportional]
+    if cross == 0 and len(proportional) == 1 and len(others) <= 1:
+        return dict(mean=mean, prop=residual_sd(sigma, proportional[0])) | dict(zip(["add"], others, strict=False))
     if len(spreads) <= 1:
-        return {"mean": mean} | {"sd": spread for spread in spreads.values()}
+        return dict(mean=mean) | dict(zip(["sd"], others, strict=False))
     squares = [call("**", spread, 2.0) for spread in spreads.values()]
     return dict(mean=mean, sd=call("SQRT", total([*squares, call("*", 2.0, cross)])))
 

@@ -115,7 +115,7 @@ class Scorer:
         return law
 
     def _endpoint_column(self) -> str:
-        """The column, if any, by which the code after $PK chooses what is predicted. The likelihood does not need it."""
+        """The column, if any, by which the code after $PK chooses what is predicted."""
         table, rows = self._table, self._table.observed & ~self._table.restored
         own = [v for v in variables([self._y, self._flag]) if v.block in _AFTER_KINETICS]
         read = {part.key for v in own for part in parts(v.value) if isinstance(part, Leaf) and part.kind == "column"}
