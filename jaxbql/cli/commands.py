@@ -148,5 +148,5 @@ def audit(options: argparse.Namespace) -> int:
         print("", auditing.with_labels(run, impact), sep="\n")
     if out:
         folder.add_report(out, result, sections, warning)
-        print(f"To fit it again: {_fit_command(fitted, out)}")
+        print(f"To fit it by M3: {_fit_command(fitted, out)}")
     return _exit_code(own, result) or int(not check.passed)

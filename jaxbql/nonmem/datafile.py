@@ -14,6 +14,7 @@ from jaxbql.nonmem.stream import Option, Record, Stream, expanded, read_text, un
 
 DATES = ("DATE", "DAT1", "DAT2", "DAT3")
 RESERVED = ("ID", "TIME", "DV", "MDV", "EVID", "AMT", "RATE", "II", "ADDL", "SS", "CMT", *DATES)
+_MOST_UNLABELLED = 200  # further columns, among which a BQL flag or a limit may be found by its header
 _UNSUPPORTED = {
     "L2": "Remove it, and correlate those records with Joint in the converted model.",
     **dict.fromkeys(("CONT", "CALL", "RPT_"), "Drop it, and give each event one record."),
@@ -62,8 +63,10 @@ class DataFile:
         whole = pd.Series(lines, range(1, len(lines) + 1), dtype=object)
         self._lines = whole[whole.str.strip() != ""]
         split = [re.split(r" *[,\t] *| +", line.strip(" ")) for line in self._lines]
-        self.cells = pd.DataFrame(split, self._lines.index, dtype=object)
-        self.cells = self.cells.reindex(columns=range(max(self.width, self.cells.shape[1]))).astype(object).fillna("")
+        width = min(max([self.width, *map(len, split)]), self.width + _MOST_UNLABELLED)
+        self.cells = pd.DataFrame(
+            [(row + [""] * width)[:width] for row in split], self._lines.index, range(width), object
+        )
         self.comments = self._lines.str.startswith("#").to_numpy(bool, copy=True)
         self.removals: list[Removal] = []
         self._apply(options)
@@ -92,7 +95,7 @@ class DataFile:
                 self.places.setdefault(name, self.width)
             self.width += 1
         for label in ("ID", "DV"):
-            if label not in self.names:
+            if self.names.get(label) != label:
                 raise stream.error(stream.required("INPUT").line, f"$INPUT has no {label}. Label that column.")
 
     def _file_and_options(self) -> tuple[str, list[Option]]:

@@ -95,7 +95,10 @@ class Results:
         table = _last_table(path, "ITERATION")
         final = table[as_numbers(table["ITERATION"]) == _FINAL] if table is not None else []
         if table is None or not len(final):
-            raise DataError(f"{path.name} has no final estimates. Let the run finish, or remove that file.")
+            line = read_text(path).count("\n") + 1
+            raise DataError(
+                f"{path.name} line {line}: it ends without final estimates. Let the run finish, or remove it."
+            )
         cells = table.loc[final.index[0]]  # type: ignore[union-attr]
         kinds = cells.index[1:-1].str.extract(r"^(OMEGA|SIGMA)", expand=False).fillna("THETA")
         values = as_numbers(cells)
