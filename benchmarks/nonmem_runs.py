@@ -6,7 +6,7 @@ import harness
 import pandas as pd
 
 import jaxbql as bql
-from jaxbql.nonmem.approximations import constants
+from jaxbql.nonmem import approximations
 from jaxbql.runtime import deadline
 
 EXACT_SECONDS = 300
@@ -25,11 +25,10 @@ def exact(run):
     """The exact objective at NONMEM's estimates, with its stated error."""
     try:
         with deadline.until(time.monotonic() + EXACT_SECONDS):
-            likelihood = bql.Likelihood(run.model, run.data).near(run.params)
-            value = -2 * float(likelihood(run.params)) - constants(likelihood).sum()
+            value, error = approximations.exact(bql.Likelihood(run.model, run.data))
     except deadline.OutOfTimeError:
         return f"over {EXACT_SECONDS} s"
-    return f"{value:.2f} ± {likelihood.integration_error:.2f}"
+    return f"{value:.2f} ± {error:.2f}"
 
 
 def nonmem():

@@ -75,6 +75,13 @@ def constants(likelihood: Likelihood) -> np.ndarray:
     return np.bincount(data.rows.subject, measured) * np.log(2 * np.pi)
 
 
+def exact(likelihood: Likelihood) -> tuple[float, float]:
+    """The objective without approximation at the model's values, and its integration error."""
+    params = likelihood.model.init
+    refined = likelihood.near(params)
+    return float(-2 * refined(params) - constants(likelihood).sum()), refined.integration_error or 0.0
+
+
 def objective(method: str, likelihood: Likelihood, x: np.ndarray, peak: Peak) -> np.ndarray:
     """Each subject's. NONMEM takes censored records and other likelihoods only under Laplace's approximation."""
     rows = likelihood.data.rows

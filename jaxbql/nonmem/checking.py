@@ -1,6 +1,7 @@
 """`Run.check`: the converted model and data against what NONMEM itself reported."""
 
 import math
+from functools import cached_property
 from itertools import combinations
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -48,8 +49,7 @@ class _Row(NamedTuple):
 class Check(Result):
     """`.passed` is true if there was something to compare besides counts, and all of it agrees.
 
-    `.ofv` is our objective under the run's own approximation, or the exact one after a sampling method. For PRED and
-    the modes, the table has the record or subject that comes nearest to its allowance, or passes it furthest.
+    For PRED and the modes, the table has the record or subject whose difference is the largest share of its allowance.
     """
 
     def __init__(
@@ -64,17 +64,14 @@ class Check(Result):
         if translation.interacts and not estimation.interaction and estimation.comparable:
             model = approximations.without_interaction(model, "CENS" in data.columns)
         self._likelihood, self._x = Likelihood(model, data), kernel_vector(model, None)
-        solved = self._likelihood.study.snapshot.noisy and any(role == "change" for role, _ in translation.roots)
-        self._solver_error = 10.0 ** -min(getattr(compartments, "digits", None) or _OWN_DIGITS, _OWN_DIGITS) * solved
+        self._solver_error = 0.0
+        if compartments and any(role == "change" for role, _ in translation.roots):
+            self._solver_error = 10.0 ** -min(compartments.digits or _OWN_DIGITS, _OWN_DIGITS)
         self._explanation = ""
         compared = self._predictions() if results.estimates else []
         if self.method in ("FO", "FOCE", "FOCEI", "Laplace"):
             compared += self._at_modes(estimation)
         else:
-            params = model.init
-            self.ofv = (
-                -2 * float(self._likelihood.near(params)(params)) - approximations.constants(self._likelihood).sum()
-            )
             compared += self._objective(estimation)
 
         rows += compared
@@ -84,6 +81,11 @@ class Check(Result):
         frame["agrees"] = [row.agrees for row in rows]
         verdict = self._judge(rows, bool(compared), estimation)
         super().__init__("Check against NONMEM's output", frame.set_index("check"), verdict, self._draw_pairs)
+
+    @cached_property
+    def ofv(self) -> float:
+        """Under the run's own approximation, which sets it at once; after any other method, the exact value."""
+        return approximations.exact(self._likelihood)[0]
 
     def summary(self) -> pd.DataFrame:
         table = self._table.astype(object)
@@ -196,9 +198,8 @@ class Check(Result):
         columns = []
         for name, first_rows in zip(effects.names, effects.first_rows.T, strict=True):
             number, block = declared[name]
-            repeat = translation.occasions.get(block.starts[0], np.zeros(translation.table.size, int))[
-                records[first_rows]
-            ]
+            repeats = translation.occasions.get(block.starts[0])
+            repeat = 0 if repeats is None else repeats[records[first_rows]]
             numbers = number + np.array(block.starts)[repeat] - block.starts[0]
             columns.append(np.where(first_rows >= 0, modes[np.arange(len(modes)), numbers - 1], np.nan))
         return np.array(columns).T

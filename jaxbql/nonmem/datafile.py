@@ -152,7 +152,9 @@ class DataFile:
 
     def _met(self, text: str, line: int) -> list[Removal]:
         """The rows that meet each condition of a list. EQ and NE compare text, as NM-TRAN does."""
-        inside, found, start = text[1:-1] if text.startswith("(") else "", [], 0
+        listed = text.startswith("(") and ".AND." not in text.upper()
+        inside, start = re.sub(r"(?i)\.OR\.", ",", text[1:-1]) if listed else "", 0
+        found: list[Removal] = []
         while start < len(inside) or not found:
             match = _CONDITION.match(inside, start)
             relation = match and _SIGNS.get(match[2] or "", (match[2] or "").upper().strip("."))

@@ -94,7 +94,9 @@ class _Item(NamedTuple):
 def _numbers(stream: Stream, word: Word) -> tuple[list[float], set[str]]:
     """An empty place between two commas gives NaN."""
     numbers, forms = [], set()
-    for text in re.findall(r"[^\s,]+", re.sub(r",\s*(?=,)", ",?", word.text.strip("()").upper())):
+    for text in re.findall(
+        r"[^\s,]+", re.sub(r",\s*(?=,)", ",?", word.text.strip("()").upper()).replace("FIX", " FIX")
+    ):
         if _NUMBER.fullmatch(text):
             numbers.append(float(text.replace("D", "E")))
         elif text == "?":

@@ -14,7 +14,8 @@ class Estimation:
     """The last step's, to which the options of earlier steps carry over."""
 
     def __init__(self, stream: Stream) -> None:
-        method, on, self.file = "FO", set(), None
+        method, self.file = "FO", None
+        on: set[str] = set()
         for key, value, line in stream.options("ESTIMATION"):
             if expanded(key, ["METHOD"]):
                 method = _METHODS.get(expanded(value.upper(), _METHODS) or "", value.upper())

@@ -25,9 +25,10 @@ class EventTable:
         self.columns: dict[str, np.ndarray] = {}
         written = {name: cells[file.places[name]] for name in dict.fromkeys(file.names.values())}
         clocks = {name for name in ("TIME", "II") if name in written and written[name].str.contains(":").any()}
+        used = self.lines.isin(file.cells.index[file.kept])  # on other rows, text is a missing value
         for name, column in written.items():
             values = np.where(self.restored, self.limit, as_numbers(column)) if name == "DV" else as_numbers(column)
-            if name not in clocks and (bad := np.isnan(values)).any():
+            if name not in clocks and (bad := np.isnan(values) & used).any():
                 raise self.error(
                     bad,
                     f"{name} is {column[bad].iloc[0]!r:.40}, not a number. Correct it, or leave the line out with "

@@ -153,8 +153,9 @@ def call(operator: str, *operands: Expression) -> Expression:
     return Call(operator, operands, frozenset().union(*map(leaves, operands)), number, size, depth)
 
 
-def _simplified(operator: str, *operands: Expression) -> Expression | None:
-    match operator, *operands:
+def _simplified(*statement: Any) -> Expression | None:
+    """From an operator and its operands."""
+    match statement:
         case "where", bool(condition), yes, no:
             return yes if condition else no
         case "where", _, yes, no if yes == no:

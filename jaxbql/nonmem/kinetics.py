@@ -37,6 +37,7 @@ _TRANS = {
     "K{c}{r}=(ALPHA*BETA+(ALPHA+BETA)*GAMMA+K{r}{c}*(K{r}{c}-ALPHA-BETA-GAMMA)-K*K{p}{c})/(K{p}{c}-K{r}{c}) "
     "K{c}{p}=ALPHA+BETA+GAMMA-K-K{c}{r}-K{p}{c}-K{r}{c} " + _RATE_CONSTANTS,
 }
+_MODEL_OPTIONS = ("COMPARTMENTS", "NCOMPARTMENTS", "NCOMPS", "NCM", "NPARAMETERS", "NPARAMS", "NEQUILIBRIUM")
 _ATTRIBUTES = ("DEFDOSE", "DEFOBSERVATION", "INITIALOFF", "NOOFF", "NODOSE", "EQUILIBRIUM", "EXCLUDE")
 
 
@@ -68,7 +69,8 @@ class Compartments:
         self._switched_off = signed < 0
 
     def _routines(self) -> tuple[int, int, int | None]:
-        stream, chosen = self._stream, {}
+        stream = self._stream
+        chosen: dict[str, int] = {}
         text = " ".join(f"{key} {value}" for key, value, _ in stream.options("SUBROUTINES")).upper()
         for word, number in re.findall(r"([^\s0-9]+)\s*([0-9]{0,3})", text):
             name = expanded(word, ("ADVAN", "TRANS", "TOL", "ATOL", "SSTOL", "SSATOL", "SS", "DOUBLE", "DP"))
@@ -83,17 +85,20 @@ class Compartments:
         return advan, trans, chosen.get("TOL")
 
     def _read_model(self) -> None:
-        stream, count, marked, self.names = self._stream, 0, {}, []
+        stream, count, self.names = self._stream, 0, []
+        marked: dict[str, int] = {}
         line, waiting = stream.required("MODEL").line, stream.options("MODEL")[::-1]
         while waiting:
             key, value, place = waiting.pop()
-            name = expanded(key, ("COMPARTMENTS", "NCOMPARTMENTS", "NCOMPS", "NCM", "NPARAMETERS", "NPARAMS"))
-            if name is None:
+            name = expanded(key, _MODEL_OPTIONS)
+            if not value and waiting and not (waiting[-1].value or expanded(waiting[-1].key, _MODEL_OPTIONS)):
+                value = waiting.pop().key
+            if name is None or (name == "NEQUILIBRIUM" and value != "0"):
                 raise stream.error(place, f"{key or value!r:.40} in $MODEL cannot be converted. Remove it.")
             if name[0] == "C":
                 marked |= dict.fromkeys(self._add_compartment(Option(key, value, place)), len(self.names))
             elif name[1] == "C":
-                count = stream.count(value or (waiting.pop().key if waiting else ""), place, MOST_COMPARTMENTS)
+                count = stream.count(value, place, MOST_COMPARTMENTS)
         self.names += [""] * (count - len(self.names))
         if not 0 < len(self.names) <= MOST_COMPARTMENTS:
             raise stream.error(line, f"$MODEL needs 1 to {MOST_COMPARTMENTS} compartments. Declare them with COMP.")
@@ -172,7 +177,7 @@ class Compartments:
 
     def _rate_constants(self, program: Program) -> dict[tuple[int, int], Expression]:
         """K12, K10 and K1T2."""
-        flows = {}
+        flows: dict[tuple[int, int], Expression] = {}
         for name, value in program.known.items():
             if match := re.fullmatch(r"K([0-9]{1,3})T([0-9]{1,4})", name):
                 pairs = [(match[1], match[2])]
@@ -232,7 +237,8 @@ class Compartments:
     def _switching(self, number: int, roots: Roots) -> Roots:
         """A negative CMT empties a compartment, which stays empty until a dose or EVID = 2 turns it on."""
         table, change, own = self._table, roots["change", number], self.cmt == number
-        off, switching = own & self._switched_off, {}
+        off = own & self._switched_off
+        switching: Roots = {}
         if off.any():
             lasting = (table.get("ADDL") != 0) | (table.get("RATE") != 0) | (table.get("SS") != 0)
             if (own & table.doses & (lasting | (("lag", number) in roots))).any():

@@ -66,7 +66,8 @@ def named_parameters(declared: Declarations, values: Estimates, roots: list[Expr
     """The THETAs and the parts of SIGMA that the roots read. A THETA is named by its comment, or by its variable."""
     aliases = {v.value: v.name for v in variables(roots)[::-1] if not v.name.startswith("MU_")}
     proposed = {k: checked_name(theta.label or theta.comment) for k, theta in enumerate(declared.thetas, 1)}
-    counts, found = Counter(proposed.values()), {}
+    counts = Counter(proposed.values())
+    found: dict[Leaf, Parameter] = {}
 
     def add(leaf: Leaf, name: str, label: str, comment: str, parameter: Real) -> None:
         found[leaf] = Parameter(free_name(name, [each.name for each in found.values()]), label, comment, parameter)
@@ -103,7 +104,8 @@ def named_effects(
                 varying = name in names.values() and declared.omega.place(part.key)[0].starts[0] in per
                 names[part.key] = f"{name}_IOV" if varying else None if name in names.values() else name
 
-    used, taken, found = keys("eta", *roots), [], []
+    used, found = keys("eta", *roots), []
+    taken: list[str] = []
     for block in declared.omega.blocks:
         numbers = np.array([k for k in used if 0 <= k - block.starts[0] < block.size], int)
         # NONMEM holds a covariance at zero if it starts there.

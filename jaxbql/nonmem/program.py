@@ -112,8 +112,8 @@ class Program:
             raise self.stream.error(self._line, f"{word} cannot be converted. Write what it does as assignments.")
 
     def _branch(self, statement: Statement) -> None:
-        before, outside, branches = self.known, self._conditional, []
-        otherwise = before
+        before, outside, otherwise = self.known, self._conditional, self.known
+        branches: list[tuple[Expression, dict[str, Expression]]] = []
         for tree, inside in statement.branches:
             self.known = before
             condition = True if tree is None else self._value(tree, logical=True)
@@ -266,7 +266,8 @@ def _function(name: str, arguments: list[Expression]) -> Expression | None:
     """Fortran's, also as DEXP or ALOG; and NONMEM's protected ones."""
     name = {"ALOG": "LOG", "ALOG10": "LOG10", "DMAX1": "MAX", "DMIN1": "MIN", "AINT": "INT"}.get(name, name)
     name = name[1:] if name[0] == "D" and name[1:] in OPERATORS else name
-    match name, *arguments:
+    statement: list[Any] = [name, *arguments]
+    match statement:
         case "MIN" | "MAX", _, _, *_:
             return reduce(lambda a, b: call(name, a, b), arguments)
         case "MOD", a, b:

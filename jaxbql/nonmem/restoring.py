@@ -57,7 +57,7 @@ class BqlRecords:
 
     def _limits(self) -> np.ndarray:
         given, limits = self._options.get("lloq"), np.full(len(self._dv), np.nan)
-        if isinstance(given, Mapping):
+        if isinstance(given, Mapping) and all(isinstance(limit, Real) for limit in given.values()):
             column = self._translation.scoring.column
             codes = self._numbers(column) if column else np.ones(len(limits))
             limits = pd.Series(codes).map(given).to_numpy(float)

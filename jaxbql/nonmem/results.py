@@ -93,18 +93,17 @@ class Results:
 
     def _read_ext(self, path: Path) -> None:
         table = _last_table(path, "ITERATION")
-        final = table[as_numbers(table["ITERATION"]) == _FINAL] if table is not None else []
-        if table is None or not len(final):
+        if table is None or _FINAL not in (iterations := as_numbers(table["ITERATION"])):
             line = read_text(path).count("\n") + 1
             raise DataError(
                 f"{path.name} line {line}: it ends without final estimates. Let the run finish, or remove it."
             )
-        cells = table.loc[final.index[0]]  # type: ignore[union-attr]
+        cells = table[iterations == _FINAL].iloc[0]
         kinds = cells.index[1:-1].str.extract(r"^(OMEGA|SIGMA)", expand=False).fillna("THETA")
         values = as_numbers(cells)
         self.estimates = self._arranged(path, *(values[1:-1][kinds == kind] for kind in ("THETA", "OMEGA", "SIGMA")))
         self.ofv, self.digits = float(values[-1]), _digits(cells.iloc[1])
-        self.history = as_numbers(table.iloc[:, -1])[as_numbers(table["ITERATION"]) >= 0]
+        self.history = as_numbers(table.iloc[:, -1])[iterations >= 0]
 
     def _arranged(self, path: Path, theta: np.ndarray, omega: np.ndarray, sigma: np.ndarray) -> Estimates:
         """From the rows of the lower triangles. NONMEM writes a placeholder for a matrix that a stream lacks."""
@@ -180,7 +179,8 @@ def rounding(cells: pd.Series) -> np.ndarray:
 
 def _last_table(path: Path, column: str, *, first: bool = False) -> pd.DataFrame | None:
     """The cells of the first problem's last table with this column. With `first`, one table runs through the file."""
-    header, rows = None, []
+    header = None
+    rows: list[list[str]] = []
     for line in read_text(path).split("\n"):
         if line.startswith("TABLE NO"):
             if re.search(r"\bProblem=(?!1\b)", line):

@@ -1,5 +1,6 @@
 """`read_nonmem`, and the `Run` that it returns."""
 
+import codecs
 import os
 from functools import cached_property
 from pathlib import Path
@@ -51,7 +52,9 @@ class Run:
         self.model: Model = names[self.translation.name]
         frame, bases = self.translation.frame, self.translation.logged
         logged = bases if "DVID" in frame else next(iter(bases.values()), None)
-        self.keywords = ({"logged": logged} if logged else {}) | {k: options[k] for k in _PASSED_ON if k in options}
+        self.keywords: dict[str, Any] = ({"logged": logged} if logged else {}) | {
+            k: options[k] for k in _PASSED_ON if k in options
+        }
         records = Table(file.path.name, "line", frame if bql is None else bql.stated(frame))
         self.data = read_data(records, repeated_ids="split", **self.keywords)
         self.ofv = results.ofv
@@ -109,7 +112,10 @@ def read_nonmem(
             raise DataError(
                 f"The stream says how to read its data, so {key}= has no use. These do: {', '.join(_OPTIONS)}."
             )
-    encoding = options.get("encoding", "utf-8")
+    try:
+        encoding = codecs.lookup(str(options.get("encoding", "utf-8"))).name
+    except LookupError as error:
+        raise DataError(f"{error}. Give one such as encoding='cp1252'.") from None
     records = Stream(Path(stream).expanduser(), encoding)
     declared = Declarations(records)
     found = Results(records, declared, None if results is None else Path(results).expanduser())

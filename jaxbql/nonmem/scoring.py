@@ -95,7 +95,8 @@ class Scorer:
         numbers = [code for code, _, _ in endpoints]
         if len(set(numbers)) < len(numbers) or min(numbers) < 0:
             numbers = list(range(1, len(numbers) + 1))
-        dvid, laws = np.where(np.isin(codes, numbers), codes, numbers[0]), {}
+        dvid = np.where(np.isin(codes, numbers), codes, numbers[0])
+        laws: Roots = {}
         for number, (_, rows, law) in zip(numbers, endpoints, strict=True):
             dvid[rows] = number
             laws |= {(role, number): part for role, part in law.items()}

@@ -14,10 +14,6 @@ _DEEPEST = 30  # IF blocks inside one another
 _CALLING = re.compile(r"\s*\(([A-Z ,-]*)\)\s*$")  # as in $ERROR (ONLY OBSERVATIONS)
 _TERM = r"""["']?([\w.+-]+(?:\s*\([^()]*\))?)["']?"""
 _REPLACE = re.compile(rf"\b(REP\w*)\s+{_TERM}\s*=\s*{_TERM}")
-# Verbatim lines that only raise the limit on the solver's steps.
-_STEP_LIMIT = re.compile(
-    r'"\s*(FIRST|(COMMON\s*/PRCOMG/|INTEGER|USE\s+PRCOMG)[\s,:]*(ONLY|IDUM\d|IMAX|[\s,:])*|IMAX\s*=\s*\d+)'
-)
 
 
 @dataclass
@@ -95,9 +91,8 @@ def _each(stream: Stream, name: str) -> Iterator[Statement]:
         for number, text, comment in record.lines[bool(calling_protocol(record)) :]:
             text = text.strip().upper()
             if text.startswith('"'):
-                if _STEP_LIMIT.fullmatch(text):
-                    continue
-                raise stream.error(number, "verbatim Fortran cannot be converted. Write it as abbreviated code.")
+                remedy = "Write it as abbreviated code, or remove it if it only sets the solver's IMAX."
+                raise stream.error(number, f"verbatim Fortran cannot be converted. {remedy}")
             line = (
                 Line(begun.number, begun.text + text, begun.comment or comment)
                 if begun

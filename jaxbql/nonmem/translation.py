@@ -5,24 +5,23 @@ import re
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from jaxbql.data.names import ANALYTE, CDISC_ROLES, ROLES, UNSUPPORTED
 from jaxbql.nonmem import numerics
 from jaxbql.nonmem.carrying import carried_values
-from jaxbql.nonmem.declarations import Block, Declarations, Estimates
+from jaxbql.nonmem.declarations import Declarations, Estimates
 from jaxbql.nonmem.estimation import Estimation
 from jaxbql.nonmem.event_table import EventTable
 from jaxbql.nonmem.expressions import Call, Expression, Leaf, Variable, keys, leaves, parts, substituted, variables
 from jaxbql.nonmem.kinetics import Compartments, Roots
 from jaxbql.nonmem.naming import named_effects, named_parameters
-from jaxbql.nonmem.on_rows import Values, reach
+from jaxbql.nonmem.on_rows import Values
+from jaxbql.nonmem.plain_data import plain_table
 from jaxbql.nonmem.program import Program
+from jaxbql.nonmem.same_blocks import as_first_repeat, occasions_of
 from jaxbql.nonmem.scoring import Scorer, specialised
 from jaxbql.nonmem.stream import Stream
 from jaxbql.nonmem.syntax import calling_protocol
 
-_EVENT_COLUMNS = ("AMT", "RATE", "II", "ADDL", "SS")
 _IN_TABLES = ("ID", "TIME", "DVID", "DV", "PRED", "IPRED", "IWRES", "Y")  # no names for outputs
 
 
@@ -47,7 +46,9 @@ class Translation:
         ] = {}  # by the first ETA of a SAME block, which of its repeats each row has
         per = {}
         for block in (block for block in declared.omega.blocks if len(block.starts) > 1):
-            roots, per[block.starts[0]] = self._by_occasion(block, roots)
+            first = block.starts[0]
+            per[first], self.occasions[first] = occasions_of(block, stream, table, self._with_rows(roots))
+            roots = substituted(roots, as_first_repeat(block))
         extremes = [self._at(amount, eta) for amount, eta in ((0.0, 0.0), (1.0, -3.0), (1e6, 3.0))]
         roots = numerics.guarded(roots, extremes)
         self._refuse(roots)
@@ -57,7 +58,8 @@ class Translation:
         self.effects = named_effects(declared, self._values.omega, list(roots.values()), per)
         self.stiff = numerics.is_stiff(roots, table, self._at(0.0, 0.0))
         self.name = _model_name(stream)
-        self.frame, self.headers = self._data()
+        columns = {*keys("column", *roots.values()), *keys("baseline", *roots.values()), *per.values()}
+        self.frame, self.headers = plain_table(table, self.compartments, self.scoring, roots, columns - {"DV"})
 
     def _run_code(self) -> Roots:
         """Y, F_FLAG and the kinetics."""
@@ -73,7 +75,7 @@ class Translation:
             before = dict(program.known)
             closed, changes = compartments.changes(program)
             program.known, program.block = dict(before), "ERROR"
-            program.define("T", Leaf("column", "TIME"), record.line) if "T" not in before else None
+            program.known.setdefault("T", Leaf("column", "TIME"))
             program.run("DES", "ERROR")  # $ERROR may read what $DES leaves
             program.define("F", compartments.prediction(program), record.line)
             program.run("ERROR")
@@ -153,69 +155,6 @@ class Translation:
     def _probe(self, k: int, forced: Any) -> Values:
         return self._at(3.0**k, 0.3 * k, 1 - 0.03 * k, forced)
 
-    def _by_occasion(self, block: Block, roots: Roots) -> tuple[Roots, str]:
-        """SAME blocks become one that is drawn for each occasion. Also returns the column of occasions."""
-        table, first = self.table, block.starts[0]
-        reached = reach(self._with_rows(roots), Values(table.size, table.read))
-        acting = np.array(
-            [np.any([reached[Leaf("eta", k)] for k in range(s, s + block.size)], 0) for s in block.starts]
-        )
-        if (several := acting.sum(0) > 1).any():
-            raise self._stream.error(
-                block.line,
-                f"two repeats of this block, by SAME, act on {table.place(several)}, so they are not occasions. Fix "
-                "their variances at 1, and scale those ETAs by one THETA.",
-            )
-        chosen = pd.Series(np.where(acting.any(0), acting.argmax(0), np.nan)).groupby(table.subject)
-        occasion = chosen.bfill().groupby(table.subject).ffill().fillna(0).to_numpy()
-        self.occasions[first], on = occasion.astype(int), acting.any(0)
-        for name in keys("column", *roots.values()):  # one of the stream's own will do, if it says the same
-            pairs = np.unique([table.columns[name][on], occasion[on]], axis=1)
-            if pairs.shape[1] == len(set(pairs[0])) == len(set(pairs[1])) == len(set(table.columns[name])):
-                self.occasions[first] = pairs[1, np.searchsorted(pairs[0], table.columns[name])].astype(int)
-                break
-        else:
-            name = table.add("OCC", occasion + 1).key
-        repeats = {Leaf("eta", s + k): Leaf("eta", first + k) for s in block.starts for k in range(block.size)}
-        return substituted(roots, dict(repeats)), name
-
-    def _data(self) -> tuple[pd.DataFrame, dict[str, str]]:
-        """The table that `read_data` takes without keywords, and the header under which the model finds each label."""
-        table, (_, dvid, cens, limit, _) = self.table, self.scoring
-        frame = {name: table.columns[name] for name in ("ID", "TIME") if name in table.columns} | {"EVID": table.evid}
-        if self.compartments is not None:
-            frame |= {name: table.columns[name] for name in _EVENT_COLUMNS if name in table.columns}
-            frame |= {"SS": np.where(frame["SS"] == 3, 1, frame["SS"])} if "SS" in frame else {}
-            cmt, amounts = self.compartments.cmt, keys("amount", *self.roots.values())
-            frame |= {"II": self.compartments.intervals(self.roots, amounts)} if "II" in frame else {}
-            sampled = set(cmt[table.observed]) - {0}
-            agrees = sampled <= set(amounts) and len(sampled) <= len(set(dvid))
-            if "CMT" in table.columns or self.compartments.default_dose != 1:
-                frame["CMT"] = cmt if agrees else np.where(table.doses, cmt, 0)
-        frame |= dict(DV=np.where(cens != 0, limit, np.where(table.observed, table.columns["DV"], np.nan)))
-        frame |= dict(MDV=table.columns["MDV"])
-        frame |= dict(DVID=dvid) if len(set(dvid)) > 1 else {}
-        frame |= dict(CENS=cens) if cens.any() else {}
-
-        read = {*keys("column", *self.roots.values()), *keys("baseline", *self.roots.values())} - {"DV"}
-        read |= {effects.per for effects in self.effects}
-        returning = len(set(table.columns["ID"])) < table.first.sum()
-        headers = {}
-        for name, values in table.columns.items():
-            alike = name in frame and np.array_equal(frame[name], values) and not (name == "ID" and returning)
-            if alike or (name not in read and (name in frame or name not in table.names)):
-                headers[name] = name
-                continue
-            header = name
-            plays_role = name in (*ROLES, *CDISC_ROLES, *UNSUPPORTED, ANALYTE, "C") and not (
-                name == "OCC" and table.dosed
-            )
-            while header in frame or (header == name and plays_role) or (header != name and header in table.columns):
-                header += "_"
-            frame[header], headers[name] = values, header
-        whole = {name: _narrowed(values) for name, values in frame.items()}
-        return pd.DataFrame(whole, table.lines), headers
-
     @property
     def logged(self) -> dict[int, Any]:
         """By DVID, the base of the logarithm that the stream takes of its prediction."""
@@ -250,11 +189,6 @@ class Translation:
 
 def _all_eps(declared: Declarations) -> list[Leaf]:
     return [Leaf("eps", k) for k in range(1, len(declared.sigma.values) + 1)]
-
-
-def _narrowed(values: np.ndarray) -> np.ndarray:
-    whole = np.isfinite(values).all() and not (values % 1).any() and abs(values).max() < 2**53
-    return values.astype(np.int64) if whole else values
 
 
 def _model_name(stream: Stream) -> str:
