@@ -131,8 +131,8 @@ def audit(options: argparse.Namespace) -> int:
     shared = not changed or auditing.omission_is_the_run(run, restored)
     fitted = restored if shared else run
     own = result = exact(fitted.model, fitted.data, "m4-omit" if changed and shared else "m3")
-    sections: dict[str, Result | str] = {"check": check, "nonmem": auditing.beside_nonmem(run, own)}
-    print("", sections["nonmem"], "", auditing.rows_put_back(restored), sep="\n", flush=True)
+    sections: dict[str, Result | str] = {"check": check, "nonmem": auditing.beside_nonmem(run, own, restored)}
+    print("", sections["nonmem"], sep="\n", flush=True)
     if not shared and not own.stopped:
         fitted, result = restored, exact(restored.model, restored.data)
         print("\nWith those records as censored:", result, sep="\n\n", flush=True)

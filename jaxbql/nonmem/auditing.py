@@ -39,8 +39,8 @@ def omission_is_the_run(run: Run, restored: Run) -> bool:
     return bool(np.allclose(laws(run), laws(restored), rtol=_SAME, atol=0, equal_nan=True))
 
 
-def beside_nonmem(run: Run, fit: Fit) -> Result:
-    """The exact fit to the run's own records, with the distance of NONMEM's estimates in its standard errors."""
+def beside_nonmem(run: Run, fit: Fit, restored: Run) -> Result:
+    """The exact fit to the run's own records beside NONMEM's. Its verdict goes on to say which were put back."""
     free, theirs = fit.model.space.free, run.model.init
     table = pd.DataFrame(
         {
@@ -66,10 +66,12 @@ def beside_nonmem(run: Run, fit: Fit) -> Result:
     def draw(figure: "Figure") -> None:
         parameter_plots.bars(figure, shifts, "exact estimate less NONMEM's, in standard errors")
 
-    return Result("The exact fit to the run's own records", table, " ".join(words), draw)
+    return Result(
+        "The exact fit to the run's own records", table, f"{' '.join(words)}\n\n{_rows_put_back(restored)}", draw
+    )
 
 
-def rows_put_back(restored: Run) -> str:
+def _rows_put_back(restored: Run) -> str:
     """In words, with the first lines of each kind."""
     assert restored.put_back is not None
     sentences = []
@@ -83,7 +85,7 @@ def rows_put_back(restored: Run) -> str:
             if reason == AS_MEASURED
             else f"Put back {what} that {reason} had removed"
         )
-        sentences.append(f"{done}: {restored.data.source} lines {lines}{', ...' * (len(rows) > _LISTED_LINES)}.")
+        sentences.append(f"{done}: {restored.data.source} lines {lines}{' and more' * (len(rows) > _LISTED_LINES)}.")
     if sentences:
         return "\n".join(sentences)
     if below := restored.data.counts.below:

@@ -226,7 +226,8 @@ class Check(Result):
                 f"CHECK FAILED: nothing proves the conversion, since {lack}. Name the listing with results= or "
                 "--results, or add a $TABLE with PRED or an evaluation step to the run."
             )
-        names = ", ".join(row.check.split(" (")[0] for row in rows)
+        kinds = [row.check.split(" (")[0] if row.allowed else "counts" for row in rows]
+        names = " and ".join(", ".join(dict.fromkeys(kinds)).rsplit(", ", 1))
         rest = "" if estimation.comparable else f" The objective of {self.method} has no counterpart to compare."
         return f"The converted run reproduces NONMEM's {names}.{rest}{self._explanation}"
 
