@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import nonmem_runs
 import published
 import realistic
 import studies
@@ -128,6 +129,20 @@ def one_fit(cache, name, path, *options):
     took, printed = script(cache, harness.HERE / "one_fit.py", name, path, *options)
     measured = json.loads(printed.splitlines()[-1])
     return measured | {"process": took - measured.get("report", 0)}
+
+
+def audit():
+    if not harness.SHARED:
+        return
+    stream = harness.SHARED / "nonmem/expo1_106" / nonmem_runs.index().stream["expo1_106"]
+    with tempfile.TemporaryDirectory() as out:
+        whole = script("off", "-m", "jaxbql", "audit", stream, "--read", "lloq=10", "--out", out)[0]
+        alone = script("off", "-m", "jaxbql", "fit", f"{out}/model.py", f"{out}/data.csv", "--method", "m4-omit")[0]
+    yield {
+        "`jaxbql fit`, with no report": seconds(alone),
+        "`jaxbql audit`": seconds(whole),
+        "Ratio": f"{whole / alone:.1f}",
+    }
 
 
 def nlmixr2():
@@ -270,4 +285,6 @@ def patients():
 
 
 if __name__ == "__main__":
-    harness.main("speed.md", [tmb, nlmixr2, likelihood, derivatives, correlation, patients, reports, designs, growth])
+    harness.main(
+        "speed.md", [tmb, nlmixr2, likelihood, derivatives, correlation, patients, reports, audit, designs, growth]
+    )

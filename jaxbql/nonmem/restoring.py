@@ -84,7 +84,9 @@ class BqlRecords:
         for removal in file.removals:
             reason[removal.rows] = removal.words
             wanted &= ~removal.rows | self._only_bql(removal, flagged)
-        wanted &= reason != ""
+        # Doses and other rows come back only with a subject that was left out whole.
+        subject = self._numbers("ID")
+        wanted &= (reason != "") & (sample | ~np.isin(subject, subject[file.kept]))
         if (unknown := wanted & sample & np.isnan(self.limits)).any():
             raise DataError(
                 f"{file.path.name} line {file.cells.index[unknown][0]}: {unknown.sum():,} BQL records, from this one "

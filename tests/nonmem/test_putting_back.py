@@ -51,3 +51,9 @@ def test_it_asks_for_a_limit_on_the_scale_of_dv(tmp_path):
         convert(tmp_path, options=dict(lloq=1.5), Y="Y = LOG(F) + EPS(1)", **ignoring).with_bql()
     with pytest.raises(bql.DataError, match="4 measured values lie under the limit 500"):
         convert(tmp_path, options=dict(lloq=500), **ignoring).with_bql()
+
+
+def test_a_subject_that_was_left_out_whole_comes_back_with_its_dose(tmp_path):
+    rows = streams.ROWS + "2,40,100,.,90,1\n3,0,100,.,60,1\n3,24,.,0.1,60,1\n"
+    run = convert(tmp_path, rows=rows, options=dict(lloq=0.5), DATA="$DATA study.csv IGNORE=@ IGNORE=(BLQ.EQ.1)")
+    assert run.with_bql().put_back["limit"].fillna(0).to_dict() == {5: 0.5, 9: 0.5, 11: 0, 12: 0.5}
