@@ -11,9 +11,9 @@ import features
 import harness
 import jax
 import jax.numpy as jnp
+import nonmem_runs
 import numpy as np
 import pandas as pd
-import nonmem_runs
 import published
 import realistic
 import studies

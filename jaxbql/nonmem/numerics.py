@@ -9,7 +9,7 @@ from jaxbql.nonmem.on_rows import Values
 
 _TINY = 1e-60  # its fourth power is still a number
 _NUDGE = 1e-6
-_STIFF = 150  # the fastest rate times the mean time between records, from which the implicit method takes less work
+_STIFF = 30  # the fastest rate times the mean time between records, from which the implicit method takes less work
 _SAMPLED_ROWS = 200
 
 
