@@ -48,6 +48,7 @@ class Compartments:
         self._stream, self._table, self.line = stream, table, stream.required("SUBROUTINES").line
         self.advan, self.trans, self.digits = self._routines()
         self.off: set[int] = set()  # at the start
+        self._undosed: set[int] = set()
         self.central = None  # of a library model
         if self.advan in _LIBRARY:
             depots, others = _LIBRARY[self.advan]
@@ -103,7 +104,8 @@ class Compartments:
         if not 0 < len(self.names) <= MOST_COMPARTMENTS:
             raise stream.error(line, f"$MODEL needs 1 to {MOST_COMPARTMENTS} compartments. Declare them with COMP.")
         named = {name: number for number, name in reversed(list(enumerate(self.names, 1)))}
-        self.default_dose = marked.get("DEFDOSE", named.get("DEPOT", 1))
+        first = next((k for k in range(1, len(self.names) + 1) if k not in self._undosed), 1)
+        self.default_dose = marked.get("DEFDOSE", named.get("DEPOT", first))
         self.default_sample = marked.get("DEFOBSERVATION", named.get("CENTRAL", 1))
 
     def _add_compartment(self, option: Option) -> list[str]:
@@ -114,6 +116,8 @@ class Compartments:
         self.names.append(next((unquoted(word) for word in words if not expanded(word, _ATTRIBUTES)), ""))
         if "INITIALOFF" in attributes:
             self.off.add(len(self.names))
+        if "NODOSE" in attributes:
+            self._undosed.add(len(self.names))
         return attributes
 
     def prediction(self, program: Program) -> Expression:

@@ -52,9 +52,8 @@ class Run:
         self.model: Model = names[self.translation.name]
         frame, bases = self.translation.frame, self.translation.logged
         logged = bases if "DVID" in frame else next(iter(bases.values()), None)
-        self.keywords: dict[str, Any] = ({"logged": logged} if logged else {}) | {
-            k: options[k] for k in _PASSED_ON if k in options
-        }
+        self.keywords: dict[str, Any] = {"logged": logged} if logged else {}  # what `read_data` needs for its table
+        self.keywords |= {key: options[key] for key in _PASSED_ON if key in options}
         records = Table(file.path.name, "line", frame if bql is None else bql.stated(frame))
         self.data = read_data(records, repeated_ids="split", **self.keywords)
         self.ofv = results.ofv

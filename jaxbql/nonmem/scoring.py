@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxbql.data.names import HEADERS
 from jaxbql.nonmem.declarations import Matrix
 from jaxbql.nonmem.event_table import EventTable
 from jaxbql.nonmem.expressions import (
@@ -29,7 +30,7 @@ from jaxbql.nonmem.stream import Stream
 MOST_ENDPOINTS = 12
 _AFTER_KINETICS = ("ERROR", "PRED")
 _GUARD = 2e-6  # streams add up to this much to a probability, to keep its logarithm finite
-_SAME_LIMIT = 1e-7  # of the sizes of the terms that a limit is computed from
+_SAME_LIMIT = 1e-10  # of the sizes of the terms that a limit is computed from
 
 Probe = Callable[[int, dict[Expression, float] | None], Values]  # values at one of several sets of inputs
 
@@ -71,6 +72,8 @@ class Scorer:
         if not np.isin(self._kind, (-1, 0, 1, 2)).all():
             raise stream.error(line, "F_FLAG must be 0, 1 or 2, by the data alone. Let a data item decide it.")
         self._selectors = {"DV", "EVID", "MDV", *keys("column", flag)}
+        if table.restored.any():  # those rows take the measured records' law, whatever the code does for imputed ones
+            self._selectors |= set(HEADERS["blq"])
 
     def scoring(self, probe: Probe) -> Scoring:
         table, column = self._table, self._endpoint_column()

@@ -41,9 +41,8 @@ class Translation:
         scorer = Scorer(stream, table, declared.sigma, roots.pop(("y", 0)), roots.pop(("flag", 0)), self._line)
         self.scoring = scorer.scoring(self._probe)
         roots |= self.scoring.laws
-        self.occasions: dict[
-            int, np.ndarray
-        ] = {}  # by the first ETA of a SAME block, which of its repeats each row has
+        # By the first ETA of a SAME block: which of its repeats each row has, and the column that says so.
+        self.occasions: dict[int, np.ndarray] = {}
         per = {}
         for block in (block for block in declared.omega.blocks if len(block.starts) > 1):
             first = block.starts[0]
@@ -109,17 +108,12 @@ class Translation:
         # An ADDL or lagged dose takes these from a later row.
         late = table.get("ADDL").any() or any(role == "lag" for role, _ in roots)
         rows |= dict.fromkeys(("f", "rate", "duration"), every if late else table.doses)
+        rows["empty"] = every
 
         def own(role: str, key: Any) -> np.ndarray:
-            if role == "closed" and key == "v":  # it also turns the concentration into an amount
+            if (role, key) == ("closed", "v"):  # it also turns the concentration into an amount
                 return every
-            return (
-                rows[role]
-                if role in rows
-                else every
-                if role == "empty"
-                else table.observed & (self.scoring.dvid == key)
-            )
+            return rows[role] if role in rows else table.observed & (self.scoring.dvid == key)
 
         return [(root, own(*key)) for key, root in roots.items()]
 
@@ -129,8 +123,8 @@ class Translation:
                 if own := [part for part in parts(variable.value) if isinstance(part, Leaf) and part.kind == "refused"]:
                     raise self._stream.error(variable.line, own[0].key)
             raise self._stream.error(self._line, problems[0])
-        for variable in variables(root for (role, _), root in roots.items() if role != "y"):
-            if variable.block in ("PK", "DES") and leaves(variable) & {Leaf("column", "DV"), *_all_eps(self.declared)}:
+        for variable in variables(roots.values()):
+            if variable.block in ("PK", "DES") and (keys("eps", variable) or "DV" in keys("column", variable)):
                 raise self._stream.error(variable.line, f"{variable.name} reads DV or an EPS. Move that to $ERROR.")
 
     def _inputs(self, leaf: Leaf, amount: float, eta: float, scale: float) -> Any:
@@ -169,15 +163,13 @@ class Translation:
 
     @property
     def notes(self) -> list[str]:
-        stream, declared, used = self._stream, self.declared, list(self.roots.values())
+        stream, declared = self._stream, self.declared
+        thetas, etas = keys("theta", *self.roots.values()), keys("eta", *self.roots.values())
         title = "".join(record.lines[0].text for record in stream.all("PROBLEM"))
         notes = [f"{stream.path.name}: {title}".rstrip(": \t")]
-        idle = [f"THETA({k})" for k in range(1, len(declared.thetas) + 1) if k not in keys("theta", *used)]
-        idle += [
-            f"ETA({k})"
-            for k in range(1, len(declared.omega.values) + 1)
-            if declared.omega.place(k)[1] not in keys("eta", *used)
-        ]
+        idle = [f"THETA({k})" for k in range(1, len(declared.thetas) + 1) if k not in thetas]
+        numbers = range(1, len(declared.omega.values) + 1)
+        idle += [f"ETA({k})" for k in numbers if declared.omega.place(k)[1] not in etas]
         if idle:
             notes.append(f"Left out, since the likelihood does not depend on them: {', '.join(idle)}.")
         if "II" in self.frame and (self.frame["II"] != self.table.columns["II"]).any():
@@ -185,10 +177,6 @@ class Translation:
         if exits := sorted(set(self._program.exits)):
             notes.append(f"EXIT, which only steers NONMEM's search, is left out at line {', '.join(map(str, exits))}.")
         return notes
-
-
-def _all_eps(declared: Declarations) -> list[Leaf]:
-    return [Leaf("eps", k) for k in range(1, len(declared.sigma.values) + 1)]
 
 
 def _model_name(stream: Stream) -> str:

@@ -57,3 +57,8 @@ def test_a_subject_that_was_left_out_whole_comes_back_with_its_dose(tmp_path):
     rows = streams.ROWS + "2,40,100,.,90,1\n3,0,100,.,60,1\n3,24,.,0.1,60,1\n"
     run = convert(tmp_path, rows=rows, options=dict(lloq=0.5), DATA="$DATA study.csv IGNORE=@ IGNORE=(BLQ.EQ.1)")
     assert run.with_bql().put_back["limit"].fillna(0).to_dict() == {5: 0.5, 9: 0.5, 11: 0, 12: 0.5}
+
+
+def test_imputed_records_lose_the_error_that_the_stream_gave_them(tmp_path):
+    run = convert(tmp_path, options=dict(lloq=0.4), Y="W = 0.1\nIF (BLQ.EQ.1) W = 7\nY = F + W*EPS(1)")
+    assert "subject.BLQ_" in run.source and "BLQ" not in run.with_bql().source
