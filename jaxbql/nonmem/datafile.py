@@ -61,7 +61,7 @@ class DataFile:
         if len(lines) > MAX_ROWS:
             raise DataError(f"{self.path.name} has {len(lines):,} lines; the limit is {MAX_ROWS:,}. Split it.")
         whole = pd.Series(lines, range(1, len(lines) + 1), dtype=object)
-        self._lines = whole[whole.str.strip() != ""]
+        self._lines = whole[whole.str.strip(", \t\f") != ""]
         split = [re.split(r" *[,\t] *| +", line.strip(" ")) for line in self._lines]
         width = min(max([self.width, *map(len, split)]), self.width + _MOST_UNLABELLED)
         self.cells = pd.DataFrame(

@@ -35,6 +35,8 @@ class EventTable:
                     "IGNORE, or the column with DROP. Cells are split at commas, tabs and spaces.",
                 )
             self.columns[name] = values
+        if (nameless := (written["ID"] == "").to_numpy()).any():
+            raise self.error(nameless, "the record has no ID. Fill it in, or start the line with #.")
         self.first = np.diff(self.columns["ID"], prepend=np.nan) != 0
         self.subject = self.first.cumsum() - 1
         self._add_kinds()

@@ -39,7 +39,7 @@ def test_rows_that_are_kept(tmp_path, options, lines):
     [
         lambda rows: rows.replace(",", "   "),
         lambda rows: rows.replace(",", "\t").replace(".\t", "\t"),
-        lambda rows: "\ufeffA title\n\n" + rows.replace("\n", ",extra\r\n") + "\n",
+        lambda rows: "\ufeffA title\n,,,\n" + rows.replace("\n", ",extra\r\n") + "\n",
         lambda rows: rows.replace("100", "1D2").replace("2.4", "24-1").replace(",.,", ",,"),
     ],
     ids=["spaces", "tabs", "windows", "fortran"],
