@@ -11,7 +11,7 @@ from matplotlib import pyplot
 import jaxbql as bql
 
 ROOT = Path(__file__).parents[1]
-SLOW_PAGES = {"interoperation", "batches", "diagnostics", "laws", "individuals"}
+SLOW_PAGES = {"interoperation", "batches", "diagnostics", "laws", "individuals", "nonmem"}
 PAGES = [
     path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text("utf-8")
 ]

@@ -9,7 +9,9 @@ from jaxbql.nonmem.on_rows import Values
 
 _TINY = 1e-60  # its fourth power is still a number
 _NUDGE = 1e-6
-_STIFF = 30  # the fastest rate times the mean time between records, from which the implicit method takes less work
+# The fastest rate times the mean time between records, from which the implicit method takes less work. The explicit
+# one solves a depot exactly, which keeps it ahead for longer.
+_STIFF, _STIFF_WITH_DEPOT = 30, 150
 _SAMPLED_ROWS = 200
 
 
@@ -59,4 +61,4 @@ def is_stiff(roots: Roots, table: EventTable, typical: Values) -> bool:
     if not others or not np.isfinite(jacobian).all():
         return False
     gaps = np.diff(table.get("TIME"), prepend=0)[rows].clip(min=0)
-    return bool((abs(np.linalg.eigvals(jacobian)).max(1) * gaps).mean() > _STIFF)
+    return bool((abs(np.linalg.eigvals(jacobian)).max(1) * gaps).mean() > (_STIFF_WITH_DEPOT if depots else _STIFF))
