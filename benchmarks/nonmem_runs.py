@@ -28,7 +28,7 @@ def exact(run):
             value, error = approximations.exact(bql.Likelihood(run.model, run.data))
     except deadline.OutOfTimeError:
         return f"over {EXACT_SECONDS} s"
-    return f"{value:.2f} ± {error:.2f}"
+    return "an integral fails" if pd.isna(value) else f"{value:.2f} ± {error:.2f}"
 
 
 def nonmem():
@@ -37,7 +37,9 @@ def nonmem():
         try:
             run = read(name)
         except bql.ModelError as error:
-            yield row | {"Check": "refused: " + str(error).split(": ", 1)[1].split(" cannot be")[0].split(",")[0]}
+            yield row | {
+                "Check": "refused: " + str(error).split(": ", 1)[1].split(" cannot be")[0].split(",")[0].split(". ")[0]
+            }
             continue
         check = run.check()
         compared = [label.split(" (")[0] for label in check.table().index[3:]]

@@ -158,7 +158,9 @@ def _matrix(stream: Stream, name: str) -> Matrix:
                 matrix.blocks[-1].starts.append(start)
                 continue
             if not np.isfinite(values).all() or (values.any() and np.linalg.eigvalsh(values)[0] <= 0):
-                raise stream.error(line, f"these values of ${name} are not positive definite. Correct them.")
+                raise stream.error(
+                    line, f"these values of ${name} are not positive definite. Correct them, or give more digits."
+                )
             matrix.blocks.append(Block(len(values), fixed or not values.any(), line, [start]))
             matrix.comments |= {number: item.comment for number, item in enumerate(items, start)}
             matrix.labels |= {item.label: number for number, item in enumerate(items, start) if item.label}
