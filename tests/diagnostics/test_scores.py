@@ -69,6 +69,7 @@ def test_score_test_agrees_with_the_likelihood_ratio(fit):
     assert both.df == 2 and both.p_value < 1e-4
 
 
+@pytest.mark.slow
 def test_score_test_holds_its_level():
     fits = bql.fit_many(line.fix({"slope": -0.4}), [line_frame(seed=k) for k in range(100)], covariance=None)
     assert stats.kstest([bql.score_test(fit, "slope").p_value for fit in fits], "uniform").pvalue > 0.01

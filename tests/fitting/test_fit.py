@@ -95,6 +95,7 @@ def test_unidentifiable_parameters_are_named(subjects):
     assert np.isnan(fit.se["a"]) and fit.se["slope"] == pytest.approx(bql.fit(line, frame).se["slope"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_unmet_tolerance_is_named():
     """The conditional likelihood oscillates far faster than any rule can follow."""
     rough = bql.model(eta=bql.Diagonal(sd=dict(a=1, b=1, c=1, d=1), fixed=True))

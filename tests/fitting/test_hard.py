@@ -110,6 +110,7 @@ def test_laplaces_standard_errors_are_measured_against_the_exact_ones():
     assert np.isnan(bql.fit(line, frame, covariance=None).se_error)
 
 
+@pytest.mark.slow
 def test_the_higher_of_two_flip_flop_maxima_is_found_and_the_other_reported():
     model, data = hard.two_compartment, hard.two_compartment_study(8)
     fit = bql.fit(model.with_init(dict(cl=8.2, v=12, q=5.8, vp=84, ka=0.5)), data)

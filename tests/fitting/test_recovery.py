@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import pandas as pd
+import pytest
 
 import jaxbql as bql
 from jaxbql import Positive
@@ -14,6 +15,7 @@ def recovered(model, design, truth):
     return fit
 
 
+@pytest.mark.slow
 def test_recovers_variability_between_occasions_with_a_lag():
     effects = [bql.Diagonal(sd=dict(v=0.2)), bql.Diagonal(sd=dict(cl=0.2), per="OCC")]
 
@@ -28,6 +30,7 @@ def test_recovers_variability_between_occasions_with_a_lag():
     assert list(fit.etas) == ["v", "cl[1]", "cl[2]"]
 
 
+@pytest.mark.slow
 def test_recovers_an_indirect_response_model_with_both_endpoints_censored():
     theta = dict(cl=Positive(3), kout=Positive(0.3), ic50=Positive(0.8), s=Positive(0.3), add=Positive(1))
 
@@ -50,6 +53,7 @@ def test_recovers_an_indirect_response_model_with_both_endpoints_censored():
     assert len(bql.vpc(fit, n=20).plot().axes) == 4
 
 
+@pytest.mark.slow
 def test_recovers_transit_absorption_with_michaelis_menten_elimination():
     theta = dict(vmax=Positive(8), km=Positive(1.5), v=Positive(30), mtt=Positive(1), s=Positive(0.3))
 

@@ -112,6 +112,7 @@ MODELS = [pytest.param(markov, id="markov")]
 MODELS += [pytest.param(model, id=model.name, marks=pytest.mark.slow) for model in (general, joint)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 @settings(max_examples=6)
 @given(

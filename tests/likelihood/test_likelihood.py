@@ -102,6 +102,7 @@ def test_order_padding_and_units_change_nothing(study):
     assert bql.Likelihood(oral, scaled).per_subject(TRUTH | {"add": 5e4}) + jacobian == pytest.approx(values, abs=1e-8)
 
 
+@pytest.mark.slow
 def test_flip_flop_counts_both_modes():
     params = TRUTH | {"ka": 0.15, "sd(ka)": 0.8, "sd(v)": 0.7, "prop": 0.05, "add": 0.01}
     data = bql.simulate(oral, bql.examples.design(8, lloq=0.1), params, seed=5)
@@ -123,6 +124,7 @@ def grid_integral(rows, params):
     return special.logsumexp(terms) + np.log(step).sum()
 
 
+@pytest.mark.slow
 def test_one_long_subject_gets_a_bucket_of_its_own():
     long = line_frame(1, times=np.linspace(0, 4, 400)).assign(ID=0)
     frame = pd.concat([line_frame(40), long, line_frame(40, seed=1).eval("ID = ID + 40")], ignore_index=True)

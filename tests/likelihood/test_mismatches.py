@@ -134,6 +134,7 @@ def test_a_fit_checks_its_ode_against_a_finer_solve():
     assert named.converged and named.params["c"] == pytest.approx(100, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_fit_checks_values_far_below_their_peak():
     frame = pd.DataFrame(dict(ID=1, TIME=[0, 10, 32], DV=1e14 * np.exp([0, -10, -32])))
     model = bql.model(theta=dict(k=bql.Positive(1, fixed=True)))(

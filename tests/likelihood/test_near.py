@@ -43,6 +43,7 @@ def test_a_fits_likelihood_away_from_the_estimates(fitted, distance):
     assert 2 * fitted.likelihood(params) == pytest.approx(2 * exact, abs=fitted.tolerance)
 
 
+@pytest.mark.slow
 @given(st.floats(-6, 6), st.floats(-2, 1), st.floats(-1.5, 2), st.floats(-4, 1.5))
 def test_right_wherever_it_is_called(near, mean, slope, log_s, log_sd):
     params = {"mean": mean, "slope": slope, "s": np.exp(log_s), "sd(b)": np.exp(log_sd)}

@@ -44,6 +44,7 @@ def assert_alike(found, expected, atol=1e-6):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, strict=True), found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", [network, pytest.param(through_the_effect, marks=pytest.mark.slow)], ids=lambda model: model.name
 )

@@ -57,6 +57,7 @@ def expected(model, a, b):
     return np.log([law.pdf(2), law.cdf(2), law.sf(3), law.sf(2) - law.sf(4), law.sf(1) - law.sf(3), law.cdf(3)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [POISSON, WEIBULL], ids=["poisson", "weibull"])
 @given(a=st.floats(1, 5), b=st.floats(0.5, 2))
 def test_each_kind_of_record_and_its_score(model, a, b):

@@ -19,6 +19,7 @@ def mixture_quantiles(weight, cdf, low=-30, high=60):
     return [optimize.brentq(lambda y, level=level: weight @ cdf(y) - level, low, high) for level in LEVELS]
 
 
+@pytest.mark.slow
 def test_against_a_dense_grid_with_the_limit_from_each_source():
     fit = bql.fit(line.fix(LINE), line_frame(lloq=-0.3))
     z = (np.array([[0.9 - 1], [0.1 - 0.6], [0.1 - 0.2]]) - B) / 0.5

@@ -92,6 +92,7 @@ def test_constant_parameters(Study, by_expm, size, depot, plain, data):
     assert (found >= 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "carry_forward"), [(2, False), (3, True)])
 @seeded
 @given(data=st.data())

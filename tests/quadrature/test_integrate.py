@@ -81,6 +81,7 @@ def test_the_icosahedral_rule_has_the_normal_moments_to_degree_nine(powers):
     assert weights @ np.prod(points.T**powers, axis=1) == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_the_derivative_by_a_variance_sees_a_jump():
     def value(variance):
         return bql.integrate(lambda eta: jnp.where(eta[0] > 1, 0.0, -3.0), variance, bql.QuasiMonteCarlo(4096))

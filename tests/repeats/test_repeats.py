@@ -33,6 +33,7 @@ def test_fit_many_equals_single_fits_and_survives_failures():
         )
 
 
+@pytest.mark.slow
 def test_compare_methods():
     result = bql.compare_methods(line, FRAME.drop(columns="LLOQ").eval("DV = DV + 5"))
     assert list(result.fits) == ["m3", "m4-omit", "m4-beal", "m5", "m6", "m7"] and "lloq=" in result.skipped["m2"]

@@ -94,6 +94,7 @@ def test_vector_log(x):
         np.testing.assert_allclose(jax.jit(vector_log)(x), np.log(x), rtol=1e-15)
 
 
+@pytest.mark.slow
 def test_the_default_device_is_respected():
     program = """
 import jax, pytest, jaxbql as bql
