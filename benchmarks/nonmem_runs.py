@@ -9,7 +9,7 @@ import jaxbql as bql
 from jaxbql.nonmem import approximations
 from jaxbql.runtime import deadline
 
-EXACT_SECONDS = 360
+EXACT_SECONDS = 1800
 
 
 def index():

@@ -141,6 +141,9 @@ def audit(options: argparse.Namespace) -> int:
         tables = {"check": check.table(), "put_back": restored.put_back}
         folder.save(out, result, _converted(fitted) | folder.as_files(tables))
     if result.stopped:
+        if out:
+            again = f"--method {result.method} --start {shlex.quote(str(out / 'fit.json'))}"
+            print(f"\nTo go on with this fit: {_fit_command(fitted, out)} {again}")
         return _exit_code(own, result)
     sections |= result.diagnostics() if out else {}
     if result.data.counts.below and result.converged:
@@ -148,5 +151,5 @@ def audit(options: argparse.Namespace) -> int:
         print("", auditing.with_labels(run, impact), sep="\n")
     if out:
         folder.add_report(out, result, sections, warning)
-        print(f"To fit it by M3: {_fit_command(fitted, out)}")
+        print(f"To fit it{' by M3' * bool(fitted.data.counts.below)}: {_fit_command(fitted, out)}")
     return _exit_code(own, result) or int(not check.passed)

@@ -21,7 +21,7 @@ from jaxbql.likelihood.effects import Effects
 from jaxbql.likelihood.marginal import Likelihood
 from jaxbql.modeling.model import Model, Value
 from jaxbql.modeling.terms import DENSITY
-from jaxbql.quadrature.refinement import highest_modes
+from jaxbql.quadrature.refinement import highest_modes, nearest_modes
 from jaxbql.report.result import Result
 
 _INSIDE = 1 - 1e-12  # a factor on correlations that leaves their matrix just positive definite
@@ -174,7 +174,9 @@ class Fit:
 
     @cached_property
     def modes(self) -> np.ndarray:
-        """Each subject's highest mode, on the standard-normal scale."""
+        """Each subject's highest mode, on the standard-normal scale. A stopped fit spends no time seeking others."""
+        if self.stopped:
+            return nearest_modes(self.likelihood.engine, self.x).centre
         return highest_modes(self.likelihood.engine, self.x)
 
     @cached_property

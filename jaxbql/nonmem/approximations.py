@@ -16,7 +16,7 @@ from jaxbql.modeling.laws import Normal
 from jaxbql.modeling.model import Model
 from jaxbql.modeling.subject import Subject
 from jaxbql.quadrature.modes import Peak
-from jaxbql.quadrature.placement import CLOSELY, ROUGHLY, explore, follow
+from jaxbql.quadrature.placement import ROUGHLY, explore
 from jaxbql.quadrature.refinement import unplaced
 
 _STEP, _NOISY_STEP = 1e-5, 1e-4  # of the differences by a random effect, in its SDs
@@ -44,13 +44,6 @@ def without_interaction(model: Model, censored: bool) -> Model:
 
     function.__name__ = model.name
     return replace(model, function=function)
-
-
-def modes_from(likelihood: Likelihood, x: np.ndarray, start: np.ndarray) -> Peak:
-    """The mode nearest to each subject's standardised effects `start`. Like NONMEM, this seeks no higher one."""
-    placement = unplaced(likelihood.engine, np.arange(len(start)), x)
-    frame = placement.nodes.frame._replace(centre=start)
-    return follow(likelihood.engine, placement.subjects, placement.live, frame.anchor, frame, CLOSELY)
 
 
 def further_starts(likelihood: Likelihood, x: np.ndarray) -> list[np.ndarray]:

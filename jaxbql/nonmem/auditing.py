@@ -54,14 +54,18 @@ def beside_nonmem(run: Run, fit: Fit, restored: Run) -> Result:
     table["difference_se"] = ((table["exact"] - table["nonmem"]) / table["se"]).round(2)
     shifts = table["difference_se"]
     moved = shifts[shifts.abs() >= _NOTABLE].sort_values(key=abs, ascending=False)
-    words = [fit.verdict, f"The exact objective function is {fit.ofv:.1f}"]
-    words[-1] += "." if run.ofv is None else f", against NONMEM's {run.ofv:.1f}."
+    words = [fit.verdict]
     if run.params is None:
         table = table.rename(columns={"nonmem": "initial"})
-    elif len(moved):
-        words.append(f"It moves {', '.join(f'{name} ({shift:+.1f} SE)' for name, shift in moved.items())}.")
-    elif shifts.notna().any():
-        words.append("No estimate with a standard error moves by half of it.")
+    if not fit.converged:
+        table = table.rename(columns={"exact": "unconverged"})
+    else:
+        against = "" if run.ofv is None else f", against NONMEM's {run.ofv:.1f}"
+        words.append(f"The exact objective function is {fit.ofv:.1f}{against}.")
+        if run.params is not None and len(moved):
+            words.append(f"It moves {', '.join(f'{name} ({shift:+.1f} SE)' for name, shift in moved.items())}.")
+        elif run.params is not None and shifts.notna().any():
+            words.append("No estimate with a standard error moves by half of it.")
 
     def draw(figure: "Figure") -> None:
         parameter_plots.bars(figure, shifts, "exact estimate less NONMEM's, in standard errors")

@@ -19,6 +19,7 @@ from jaxbql.nonmem.estimation import Estimation
 from jaxbql.nonmem.results import Results, rounding
 from jaxbql.nonmem.translation import Translation
 from jaxbql.quadrature.modes import Peak
+from jaxbql.quadrature.refinement import nearest_modes
 from jaxbql.report import parameter_plots
 from jaxbql.report.result import Result
 
@@ -129,7 +130,7 @@ class Check(Result):
         start = np.zeros((self._data.n_subjects, max(study.effects, 1)))
         if theirs is not None:
             start = np.linalg.solve(root, np.nan_to_num(theirs).T).T
-        peak, rows = approximations.modes_from(likelihood, x, start), []
+        peak, rows = nearest_modes(likelihood.engine, x, start), []
         if theirs is not None and (known := ~np.isnan(theirs)).any():
             ours, sd = peak.centre @ root.T, np.broadcast_to(np.linalg.norm(root, axis=1), theirs.shape)
             self._panels["modes"] = theirs[known], ours[known]
@@ -164,7 +165,7 @@ class Check(Result):
     def _at_other_modes(self, row: _Row, each: np.ndarray) -> _Row:
         """Without NONMEM's modes, see whether it had the best of every subject's but for one or two."""
         likelihood, x = self._likelihood, self._x
-        peaks = (approximations.modes_from(likelihood, x, u) for u in approximations.further_starts(likelihood, x))
+        peaks = (nearest_modes(likelihood.engine, x, u) for u in approximations.further_starts(likelihood, x))
         found = np.array([each, *(approximations.objective(self.method, likelihood, x, peak) for peak in peaks)])
         best = np.nanmin(found, axis=0, initial=np.inf)
         rises = {

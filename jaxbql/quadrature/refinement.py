@@ -11,6 +11,7 @@ import numpy as np
 from jaxbql.quadrature import rules, sites
 from jaxbql.quadrature.evaluation import evaluate
 from jaxbql.quadrature.lattice import Dimensions, Lattice
+from jaxbql.quadrature.modes import Peak
 from jaxbql.quadrature.placement import CLOSELY, MISFIT, NEXT_SEED, ROUGHLY, explore, follow, moved, place, settle
 from jaxbql.quadrature.posterior import roughness
 from jaxbql.quadrature.sites import Anchor, Placement
@@ -300,6 +301,13 @@ def highest_modes(engine: Subjects, x: np.ndarray) -> np.ndarray:
     """Of every subject, (n, d)."""
     start = unplaced(engine, np.arange(len(engine.keys)), x)
     return explore(engine, start, start.nodes.frame.anchor, CLOSELY).centres
+
+
+def nearest_modes(engine: Subjects, x: np.ndarray, start: np.ndarray | None = None) -> Peak:
+    """What one search for each subject reaches, from `start` (n, d) or from zero."""
+    placement = unplaced(engine, np.arange(len(engine.keys)), x)
+    frame = placement.nodes.frame if start is None else placement.nodes.frame._replace(centre=start)
+    return follow(engine, placement.subjects, placement.live, frame.anchor, frame, CLOSELY)
 
 
 def anchor_rule(engine: Subjects, rule: rules.Rule, subjects: np.ndarray, x: np.ndarray) -> Placement:

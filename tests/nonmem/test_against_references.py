@@ -1,5 +1,7 @@
 """Converted models against SciPy, and the check and the audit against output that NumPy writes in NONMEM's place."""
 
+import shlex
+
 import nonmem_runs
 import numpy as np
 import pandas as pd
@@ -242,3 +244,11 @@ def test_every_shared_run_has_nonmems_counts_or_is_refused(shared):
 )
 def test_shared_runs_pass_their_check(shared, name):
     assert nonmem_runs.read(name).check().passed
+
+
+def test_an_audit_that_is_stopped_claims_no_exact_value_and_can_go_on(tmp_path, capsys):
+    path, out = finished_run(tmp_path)[0], tmp_path / "audited"
+    assert main(["audit", str(path), "--read", "lloq=0.5", "--time-limit", "1e-4", "--out", str(out)]) == 1
+    printed = capsys.readouterr().out
+    assert "NOT converged" in printed and "The exact objective" not in printed
+    assert main(shlex.split(printed.rpartition("this fit: jaxbql ")[2])) == 0
