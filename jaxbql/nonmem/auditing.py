@@ -68,7 +68,8 @@ def beside_nonmem(run: Run, fit: Fit, restored: Run) -> Result:
             words.append("No estimate with a standard error moves by half of it.")
 
     def draw(figure: "Figure") -> None:
-        parameter_plots.bars(figure, shifts, "exact estimate less NONMEM's, in standard errors")
+        other = "the initial value" if run.params is None else "NONMEM's"
+        parameter_plots.bars(figure, shifts, f"estimate less {other}, in standard errors")
 
     return Result(
         "The exact fit to the run's own records", table, f"{' '.join(words)}\n\n{_rows_put_back(restored)}", draw

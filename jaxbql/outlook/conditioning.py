@@ -64,7 +64,7 @@ class Posterior:
 
     @cached_property
     def modes(self) -> np.ndarray:
-        if self._fit:
+        if self._fit and not self._fit.stopped:  # a stopped fit's need not be the highest
             return self._fit.modes
         return self._placement.centres if self.engine.empty.all() else refinement.highest_modes(self.engine, self.x)
 

@@ -304,10 +304,11 @@ def highest_modes(engine: Subjects, x: np.ndarray) -> np.ndarray:
 
 
 def nearest_modes(engine: Subjects, x: np.ndarray, start: np.ndarray | None = None) -> Peak:
-    """What one search for each subject reaches, from `start` (n, d) or from zero."""
+    """What one search for each subject reaches, from `start` (n, d) or from zero; NaN where it fails."""
     placement = unplaced(engine, np.arange(len(engine.keys)), x)
     frame = placement.nodes.frame if start is None else placement.nodes.frame._replace(centre=start)
-    return follow(engine, placement.subjects, placement.live, frame.anchor, frame, CLOSELY)
+    peak = follow(engine, placement.subjects, placement.live, frame.anchor, frame, CLOSELY)
+    return peak._replace(centre=sites.on_peaks(frame.anchor, peak).centre)
 
 
 def anchor_rule(engine: Subjects, rule: rules.Rule, subjects: np.ndarray, x: np.ndarray) -> Placement:

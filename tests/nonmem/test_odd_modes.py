@@ -45,3 +45,9 @@ def test_at_most_two_subjects_may_be_at_another_mode(tmp_path, elsewhere, error,
     result = check(tmp_path, "ETA(1)**2 + 0.5*ETA(1)", "METHOD=1", 0.04, values, ofv)
     assert result.passed == passed and result.ofv == pytest.approx(best.sum(), abs=1e-3)
     assert not passed or f"but for ID {' and '.join(str(k + 1) for k in elsewhere)}." in result.verdict
+
+
+def test_a_search_that_fails_does_not_confirm_the_mode_it_started_at(tmp_path):
+    (tmp_path / "run1.phi").write_text("TABLE NO. 1\n SUBJECT_NO ID ETA(1) OBJ\n1 1 -3 0\n")
+    result = check(tmp_path, "ASIN(ETA(1))", "METHOD=1", 1, [0.5], 0.0)
+    assert not result.table()["agrees"].any() and result.table().index[0].startswith("modes")
